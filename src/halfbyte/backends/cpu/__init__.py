@@ -1,0 +1,1 @@
+"""The CPU back end: Numba kernels, recorded once in a table that worker threads replay."""

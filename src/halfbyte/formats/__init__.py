@@ -1,0 +1,1 @@
+"""Model files: reading them, finding them on disk and fetching them."""

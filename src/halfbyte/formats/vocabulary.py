@@ -1,0 +1,13 @@
+"""What a model's files say about its tokens."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    tokens: list[bytes]  # by id; may be shorter than the model's logits
+    special: dict[str, int]  # control tokens by their spelling
+    merges: Callable[[], list[tuple[bytes, bytes]]]  # read on demand: gpt-oss's ranks need none
+    stop_tokens: frozenset[int]
+    chat_template: str | None

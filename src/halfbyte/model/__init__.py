@@ -1,0 +1,1 @@
+"""The model, written once for every back end: its settings, its weights and its forward pass."""

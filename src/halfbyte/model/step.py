@@ -1,0 +1,97 @@
+"""One step: any mix of sequences and lengths. Prefill, decode, batching and drafts are all this."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+PAGE = 64
+"""Tokens in a page of the KV cache."""
+
+FULL, SLIDING = 0, 1
+"""The two pools of pages. A page number names the same page in every layer of its kind."""
+
+CacheType = Literal["f16", "bf16", "q8_0"]
+
+
+@dataclass(frozen=True)
+class Capacity:
+    """The most that a back end is ever asked for, so that it can reserve everything at the start."""
+
+    ctx_size: int  # tokens in one sequence
+    tokens: int  # tokens in one step
+    sequences: int  # sequences in one step
+    outputs: int  # rows of logits from one step; at least `sequences`
+    pages: tuple[int, int]  # in the FULL and SLIDING pools
+    key_type: CacheType = "f16"
+    value_type: CacheType = "f16"
+
+    @property
+    def table_length(self) -> int:
+        return -(-self.ctx_size // PAGE)
+
+    @staticmethod
+    def sized(ctx_size: int, window: int, tokens: int, sequences: int, snapshots: int = 64) -> "Capacity":
+        """Pools for one whole context, shared by the sequences, and for `snapshots` saved windows."""
+        # Each sequence can waste part of a page, and resuming copies one.
+        full = -(-ctx_size // PAGE) + sequences + 1
+        per_window = -(-window // PAGE) + 1
+        sliding = -(-tokens // PAGE) + sequences * (per_window + 1) + snapshots * per_window + 1
+        outputs = min(tokens, max(sequences, 32))
+        return Capacity(ctx_size, tokens, min(sequences, tokens), outputs, (full, sliding if window else 0))
+
+
+@dataclass(frozen=True)
+class Span:
+    """One sequence's share of a step."""
+
+    # A negative token, -1 - i, is the one that draw i of the latest `sample` picked. It lets a
+    # back end that runs ahead start a step before the host has read the last one's result.
+    tokens: Sequence[int]
+    start: int  # the position of the first token
+    outputs: int  # how many of the last tokens need logits
+    # int32 [2, pages]: for each pool, the page that holds positions i * PAGE onwards. In the sliding
+    # pool, pages that lie wholly before the first token's window are -1.
+    pages: np.ndarray
+
+
+class Step:
+    """Spans flattened into one block of int32, which kernels read at a fixed address."""
+
+    def __init__(self, capacity: Capacity, memory: np.ndarray | None = None) -> None:
+        self.memory = np.zeros(self.words(capacity), np.int32) if memory is None else memory
+        fields = np.split(self.memory, np.cumsum(self._lengths(capacity))[:-1])
+        self.counts = fields[0]  # tokens, sequences, outputs
+        self.tokens = fields[1]
+        self.positions = fields[2]
+        self.sequence_of = fields[3]  # for each token
+        self.first_token = fields[4]  # for each sequence, and then the end of the last
+        self.output_rows = fields[5]  # the token behind each row of logits
+        # Last, so that a copy to a card can stop after the sequences in use.
+        self.page_tables = fields[6].reshape(capacity.sequences, 2, capacity.table_length)
+
+    @staticmethod
+    def _lengths(capacity: Capacity) -> list[int]:
+        tables = capacity.sequences * 2 * capacity.table_length
+        lengths = [3, *[capacity.tokens] * 3, capacity.sequences + 1, capacity.outputs]
+        return [-(-length // 4) * 4 for length in lengths] + [tables]  # each field on 16 bytes
+
+    @classmethod
+    def words(cls, capacity: Capacity) -> int:
+        return sum(cls._lengths(capacity))
+
+    def fill(self, spans: Sequence[Span]) -> None:
+        first = outputs = 0
+        for index, span in enumerate(spans):
+            count = len(span.tokens)
+            end = first + count
+            self.tokens[first:end] = span.tokens
+            self.positions[first:end] = range(span.start, span.start + count)
+            self.sequence_of[first:end] = index
+            self.first_token[index] = first
+            self.output_rows[outputs : outputs + span.outputs] = range(end - span.outputs, end)
+            self.page_tables[index, :, : span.pages.shape[1]] = span.pages
+            first, outputs = end, outputs + span.outputs
+        self.first_token[len(spans)] = first
+        self.counts[:3] = first, len(spans), outputs
