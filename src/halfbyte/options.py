@@ -1,7 +1,12 @@
 """How to load a model. The names are the command line's long flags."""
 
+import re
 from dataclasses import dataclass
+from numbers import Integral
 from typing import Literal
+
+from halfbyte.errors import InputError
+from halfbyte.sizes import parse_size
 
 
 @dataclass(frozen=True)
@@ -17,9 +22,10 @@ class Options:
     quantize: Literal["q8", "mxfp4"] | None = None
     cache_type_k: Literal["f16", "bf16", "q8_0"] = "f16"
     cache_type_v: Literal["f16", "bf16", "q8_0"] = "f16"
+    flash_attn: Literal["auto", "on", "off"] = "auto"
     speculate: bool = True
 
-    gpu_layers: int | None = None
+    gpu_layers: int | Literal["auto", "all"] | None = None
     cpu_moe: bool = False
     n_cpu_moe: int | None = None
     override_tensor: str | None = None
@@ -32,3 +38,87 @@ class Options:
 
     hf_file: str | None = None
     offline: bool = False
+
+    def __post_init__(self) -> None:
+        for name, spellings in _SPELLINGS.items():
+            value = getattr(self, name)
+            if isinstance(value, str | Integral) and value in spellings:
+                object.__setattr__(self, name, spellings[value])
+        for name, choices in _CHOICES.items():
+            if (value := getattr(self, name)) not in choices:
+                listed = ", ".join(str(choice) for choice in choices if choice is not None)
+                raise InputError(f"{flag(name)} must be one of {listed}, not {value!r}")
+        for name, (low, high) in _RANGES.items():
+            value = getattr(self, name)
+            if value is None and getattr(Options, name) is None:
+                continue
+            if isinstance(value, bool) or not isinstance(value, Integral) or not low <= int(value) <= high:
+                raise InputError(f"{flag(name)} must be a whole number from {low} to {high}, not {value!r}")
+            object.__setattr__(self, name, int(value))
+        for name in ("gpu_memory", "ram", "expert_cache"):
+            self.size(name)
+        self.overrides()
+
+    def size(self, name: str) -> int | None:
+        """One of the sizes, in bytes."""
+        value = getattr(self, name)
+        return None if value is None else parse_size(value, flag(name))
+
+    def overrides(self) -> list[tuple[re.Pattern[str], bool]]:
+        """Each pattern of `override_tensor`, and whether it sends its tensors to the CPU."""
+        if self.override_tensor is None:
+            return []
+        text = str(self.override_tensor).strip()
+        # A comma ends a rule only after a buffer's name, since patterns such as \d{1,2} hold commas too.
+        rules = re.findall(r"([^=]+)=\s*(\w+)\s*(?:,\s*|$)", text)
+        if not rules or len(rules) != text.count("="):
+            raise InputError(f"--override-tensor takes PATTERN=BUFFER, such as exps=CPU, not {text!r}")
+        parsed = []
+        for pattern, buffer in rules:
+            if not re.fullmatch(r"CPU|(CUDA|ROCm)_Host|(CUDA|ROCm|GPU)0?", buffer, re.IGNORECASE):
+                raise InputError(f"--override-tensor: the buffer must be CPU, CUDA0 or ROCm0, not {buffer!r}")
+            try:
+                parsed.append((re.compile(pattern), buffer.lower().endswith(("cpu", "host"))))
+            except re.error as error:
+                raise InputError(f"--override-tensor: {pattern!r} is not a valid pattern: {error}") from None
+        return parsed
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+_ALL_LAYERS = 999
+_SWITCH = (True, False)
+_CACHE_TYPES = ("f16", "bf16", "q8_0")
+
+# What llama-server accepts besides, and the plain value that each stands for.
+_SPELLINGS: dict[str, dict[object, object]] = {
+    "threads": {-1: None, 0: None},
+    "parallel": {-1: None},
+    "gpu_layers": {"auto": None, -1: None, "all": _ALL_LAYERS, -2: _ALL_LAYERS},
+    "flash_attn": {True: "on", False: "off"},
+    "fit": {"on": True, "off": False},
+}
+_CHOICES: dict[str, tuple[object, ...]] = {
+    "device": ("auto", "cpu", "gpu"),
+    "quantize": (None, "q8", "mxfp4"),
+    "cache_type_k": _CACHE_TYPES,
+    "cache_type_v": _CACHE_TYPES,
+    "flash_attn": ("auto", "on", "off"),
+    "speculate": _SWITCH,
+    "cpu_moe": _SWITCH,
+    "fit": _SWITCH,
+    "offline": _SWITCH,
+}
+_RANGES = {
+    "threads": (1, 1024),
+    "ctx_size": (0, 1 << 24),
+    "batch_size": (1, 1 << 20),
+    "ubatch_size": (1, 1 << 20),
+    "parallel": (1, 256),
+    "gpu_layers": (0, 1 << 31),
+    "n_cpu_moe": (0, 1 << 31),
+    "fit_ctx": (1, 1 << 24),
+    "fit_target": (0, 1 << 20),
+}

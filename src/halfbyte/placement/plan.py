@@ -1,0 +1,75 @@
+"""A plan: what lives where, and how much the back end reserves."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from halfbyte.model.step import Capacity
+from halfbyte.placement.cards import Card
+from halfbyte.sizes import format_size
+
+Place = Literal["gpu", "ram", "disk"]
+
+
+@dataclass(frozen=True)
+class Part:
+    name: str
+    place: Place
+    nbytes: int
+    reason: str = ""
+
+
+@dataclass(frozen=True)
+class Plan:
+    card: Card | None  # None runs on the CPU alone
+    capacity: Capacity
+    threads: int
+    threads_reason: str
+    parts: tuple[Part, ...]
+    gpu_budget: int  # the most that the plan was allowed
+    ram_budget: int
+    host_layers: tuple[int, ...] = ()  # with a card: the layers whose experts do not live on it
+    cache_slots: int = 0  # experts of those layers that the card keeps copies of
+    ram_slots: int | None = None  # experts that RAM holds at a time, if it cannot hold them all
+    notes: tuple[str, ...] = ()  # what the user did not ask for, or may want to change
+
+    @property
+    def device(self) -> Literal["cpu", "gpu"]:
+        return "gpu" if self.card else "cpu"
+
+    @property
+    def ctx_size(self) -> int:
+        return self.capacity.ctx_size
+
+    @property
+    def gpu_bytes(self) -> int:
+        """The peak, with the driver's own share."""
+        return self.bytes_in("gpu")
+
+    @property
+    def ram_bytes(self) -> int:
+        """The peak, with the context full."""
+        return self.bytes_in("ram")
+
+    def bytes_in(self, place: Place) -> int:
+        return sum(part.nbytes for part in self.parts if part.place == place)
+
+    def summary(self) -> list[str]:
+        """What start-up prints."""
+        ram = f"up to {format_size(self.ram_bytes)} of RAM"
+        threads = f"{self.threads} thread{'s' * (self.threads > 1)} ({self.threads_reason})"
+        if not self.card:
+            lines = [f"On the CPU with {threads}, in {ram}"]
+        elif not self.host_layers:
+            lines = [f"On {self.card.name}, in {format_size(self.gpu_bytes)}"]
+        else:
+            cache = f", with a cache of {self.cache_slots} experts" if self.cache_slots else ""
+            lines = [
+                f"On {self.card.name}, in {format_size(self.gpu_bytes)}{cache}",
+                f"The experts of {len(self.host_layers)} layers are in {ram}, on {threads}",
+            ]
+        capacity = self.capacity
+        lines.append(
+            f"Context of {capacity.ctx_size:,} tokens, shared by up to {capacity.sequences} sequences; "
+            f"prompts in chunks of {capacity.tokens:,}"
+        )
+        return [*lines, *self.notes]
