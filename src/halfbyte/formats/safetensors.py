@@ -1,0 +1,95 @@
+"""The safetensors container: the length of a JSON header, the header, and then the data."""
+
+import math
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from halfbyte.errors import ModelError
+from halfbyte.formats.blocks import BF16, F16, F32, BlockType
+from halfbyte.formats.file import File
+from halfbyte.formats.stored import Stored
+from halfbyte.formats.tensor import BLOCK, Form, Rows
+
+INDEX = "model.safetensors.index.json"
+MAX_HEADER_BYTES = 8 << 20
+
+
+def _unpaired(raw: object) -> Rows:
+    raise ModelError("a tensor of bytes has no MXFP4 scales")
+
+
+_BYTES = BlockType("U8", 1, 1, Form.MXFP4, _unpaired)
+_MXFP4 = BlockType("MXFP4", BLOCK, Form.MXFP4.code_bytes, Form.MXFP4, _unpaired)
+_TYPES = {"F32": F32, "F16": F16, "BF16": BF16, "U8": _BYTES}
+
+
+def _are_sizes(value: Any, lengths: range) -> bool:
+    return type(value) is list and len(value) in lengths and all(type(x) is int and x >= 0 for x in value)
+
+
+def _read_file(path: Path) -> list[Stored]:
+    file = File(path)
+    length = int.from_bytes(file.read(0, 8).data, "little")
+    if length > MAX_HEADER_BYTES:
+        start = bytes(file.read(0, min(file.size, 24)))
+        raise ModelError(f"{path} is not a safetensors file: it starts with {start!r}")
+    tensors = []
+    for name, entry in file.json(8, length).items():
+        if name == "__metadata__":
+            continue
+        fields = entry if isinstance(entry, dict) else {}
+        dtype, shape, span = (fields.get(key, []) for key in ("dtype", "shape", "data_offsets"))
+        if not (isinstance(dtype, str) and _are_sizes(shape, range(6)) and _are_sizes(span, range(2, 3))):
+            raise file.corrupt(f"the entry for the tensor {name[:60]!r} is not valid")
+        if dtype not in _TYPES:
+            raise ModelError(f"{path} stores {name!r:.80} as {dtype!r:.20}, which halfbyte does not read")
+        if span[1] - span[0] != math.prod(shape) * _TYPES[dtype].nbytes:
+            raise file.corrupt(f"the size of {name[:60]!r} does not match its shape")
+        tensors.append(Stored(name, _TYPES[dtype], tuple(shape) or (1,), file, 8 + length + span[0]))
+    return tensors
+
+
+def _pair(tensors: list[Stored]) -> list[Stored]:
+    """Join X_blocks and X_scales (or X.blocks and X.scales) into one MXFP4 tensor, named X_blocks."""
+    scales = {tensor.name: tensor for tensor in tensors if tensor.name.endswith("scales")}
+    result = []
+    for tensor in tensors:
+        if tensor.name.endswith("blocks"):
+            own = scales.pop(tensor.name.removesuffix("blocks") + "scales", None)
+            if not own or not tensor.type is own.type is _BYTES or tensor.shape != (*own.shape, 16):
+                raise tensor.file.corrupt(f"{tensor.name!r:.80} has no matching MXFP4 scales")
+            result.append(
+                replace(tensor, type=_MXFP4, shape=(*own.shape[:-1], own.shape[-1] * BLOCK), scales=own)
+            )
+        elif not tensor.name.endswith("scales"):
+            result.append(tensor)
+    for tensor in [*result, *scales.values()]:
+        if tensor.type is _BYTES:
+            raise ModelError(
+                f"{tensor.file.path} has {tensor.name!r:.80} in a quantisation that is not MXFP4"
+            )
+    return result
+
+
+def shards_in(index: Path) -> list[str]:
+    """The names of the files that an index lists."""
+    file = File(index)
+    shards = file.json().get("weight_map")
+    names = list(shards.values()) if isinstance(shards, dict) else []
+    if not names or not all(isinstance(name, str) and name.endswith(".safetensors") for name in names):
+        raise file.corrupt("its weight_map does not list safetensors files")
+    if any(Path(name).name != name or not name.isprintable() for name in set(names)):
+        raise file.corrupt("its weight_map names a file outside its folder")
+    return sorted(set(names))
+
+
+def read_safetensors(folder: Path) -> tuple[list[Path], list[Stored]]:
+    """The files and tensors of the model in a folder."""
+    if (folder / INDEX).exists():
+        paths = [folder / name for name in shards_in(folder / INDEX)]
+    else:
+        paths = sorted(folder.glob("[!.]*.safetensors"))  # macOS leaves ._ files beside those it copies
+    if not paths:
+        raise ModelError(f"{folder} has a config.json but no .safetensors file")
+    return paths, _pair([tensor for path in paths for tensor in _read_file(path)])

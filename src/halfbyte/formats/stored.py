@@ -1,0 +1,107 @@
+"""Tensors where they lie in a file, and lazy views that undo each publisher's arrangement."""
+
+import math
+import threading
+from dataclasses import dataclass
+
+import numpy as np
+
+from halfbyte.formats.blocks import BlockType
+from halfbyte.formats.file import File
+from halfbyte.formats.tensor import BLOCK, Form, Rows, Tensor
+
+
+@dataclass(frozen=True)
+class Stored:
+    """One entry of a checkpoint, known to lie within its file."""
+
+    name: str
+    type: BlockType
+    shape: tuple[int, ...]  # outermost first, as in NumPy
+    file: File
+    offset: int
+    scales: "Stored | None" = None  # safetensors keeps MXFP4's scales in a tensor of their own
+
+    def __post_init__(self) -> None:
+        if not self.shape or self.shape[-1] % self.type.values:
+            raise self.file.corrupt(f"the rows of {self.name!r} are not whole {self.type.name} blocks")
+        self.file.require(self.offset + self.nbytes)
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) // self.type.values * self.type.nbytes
+
+    def floats(self) -> np.ndarray:
+        """All of a small tensor of a float type, as float32."""
+        raw = self.file.read(self.offset, self.nbytes)
+        padded = np.concatenate([raw, np.zeros(-len(raw) % self.type.form.code_bytes, np.uint8)])
+        return self.type.decode(padded[None]).floats()[0, : math.prod(self.shape)].reshape(self.shape)
+
+    def matrix(self, index: int = 0) -> Tensor:
+        """The tensor itself if it has two dimensions; one of its matrices if it has three."""
+        return _Plain(self, index) if self.scales is None else _Paired(self, self.scales, index)
+
+    def transposed(self, index: int) -> Tensor:
+        return _Transposed(_Plain(self, index))
+
+
+class _Plain(Tensor):
+    def __init__(self, stored: Stored, index: int) -> None:
+        self.form, (self.rows, self.columns) = stored.type.form, stored.shape[-2:]
+        self._file, self._decode = stored.file, stored.type.decode
+        self._row_bytes = self.columns // stored.type.values * stored.type.nbytes
+        self._offset = stored.offset + index * self.rows * self._row_bytes
+
+    def raw(self, first: int, last: int) -> np.ndarray:
+        assert 0 <= first < last <= self.rows
+        data = self._file.read(self._offset + first * self._row_bytes, (last - first) * self._row_bytes)
+        return data.reshape(last - first, -1)
+
+    def read(self, first: int, last: int) -> Rows:
+        return self._decode(self.raw(first, last))
+
+
+class _Paired(Tensor):
+    def __init__(self, codes: Stored, scales: Stored, index: int) -> None:
+        self._codes, self._scales = _Plain(codes, index), _Plain(scales, index)
+        self.form, self.rows, self.columns = Form.MXFP4, self._codes.rows, self._codes.columns
+
+    def read(self, first: int, last: int) -> Rows:
+        codes = self._codes.raw(first, last).reshape(last - first, self.columns // BLOCK, -1)
+        return Rows(Form.MXFP4, codes, self._scales.raw(first, last)[..., None], neighbours=True)
+
+
+class _Transposed(Tensor):
+    """A float matrix stored column by column, as transformers saves gpt-oss's unquantised experts."""
+
+    # Any run of rows is spread over the whole matrix, so each thread keeps the last one that it read.
+    _latest = threading.local()
+    _BAND = 128  # stored rows turned at once, so that they stay in the processor's cache
+
+    def __init__(self, source: _Plain) -> None:
+        self.form, self.rows, self.columns = source.form, source.columns, source.rows
+        self._source = source
+
+    def read(self, first: int, last: int) -> Rows:
+        latest = self._latest
+        if getattr(latest, "source", None) is not self._source:
+            latest.values = self._source.raw(0, self.columns).view(f"u{self.form.code_bytes // BLOCK}")
+            latest.source = self._source
+        result = np.empty((last - first, self.columns), latest.values.dtype)
+        for at in range(0, self.columns, self._BAND):
+            result[:, at : at + self._BAND] = latest.values[at : at + self._BAND, first:last].T
+        return Rows.of(result, self.form)
+
+
+class Reordered(Tensor):
+    """Row i is the source's row `order[i]`. Rows move only a short way, so one read covers a run."""
+
+    def __init__(self, source: Tensor, order: np.ndarray) -> None:
+        self.form, self.rows, self.columns = source.form, source.rows, source.columns
+        self._source, self._order = source, order
+
+    def read(self, first: int, last: int) -> Rows:
+        order = self._order[first:last]
+        low = int(order.min())
+        rows = self._source.read(low, int(order.max()) + 1)
+        return Rows(rows.form, rows.codes[order - low], rows.scales[order - low], rows.neighbours)

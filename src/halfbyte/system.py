@@ -1,0 +1,53 @@
+"""Everything that differs between Linux, macOS and Windows."""
+
+import contextlib
+import ctypes
+import mmap
+import os
+import sys
+import threading
+
+import numpy as np
+
+from halfbyte.errors import DeviceError
+
+HUGE_PAGE = 2 << 20
+_MAP_NORESERVE = 0x4000
+
+
+def allocate(nbytes: int) -> np.ndarray:
+    """Zeroed bytes that take RAM only as they are touched, in huge pages where there are any."""
+    try:
+        if sys.platform == "win32":
+            memory = mmap.mmap(-1, nbytes + HUGE_PAGE)
+        else:
+            lazy = _MAP_NORESERVE if sys.platform == "linux" else 0
+            memory = mmap.mmap(-1, nbytes + HUGE_PAGE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | lazy)
+    except OSError as error:
+        raise DeviceError(f"cannot reserve {nbytes / 1e9:.1f} GB of memory: {error.strerror}") from error
+    if sys.platform == "linux" and nbytes >= HUGE_PAGE:
+        with contextlib.suppress(OSError):  # a kernel built without huge pages
+            memory.madvise(mmap.MADV_HUGEPAGE)
+    array = np.frombuffer(memory, np.uint8)
+    return array[-array.ctypes.data % HUGE_PAGE :][:nbytes]
+
+
+def yield_function() -> int:
+    """The address of a C function that offers this thread's core to another."""
+    if sys.platform == "win32":
+        function = ctypes.windll.kernel32.SwitchToThread
+    else:
+        function = ctypes.CDLL(None).sched_yield
+    return ctypes.cast(function, ctypes.c_void_p).value or 0
+
+
+_seek_lock = threading.Lock()
+
+
+def read_at(descriptor: int, buffer: memoryview, offset: int) -> int:
+    """Fill as much of the buffer as one read gives. Safe to call from several threads."""
+    if sys.platform != "win32":
+        return os.preadv(descriptor, [buffer[: 1 << 30]], offset)  # macOS refuses 2 GB at once
+    with _seek_lock, open(descriptor, "rb", buffering=0, closefd=False) as file:
+        file.seek(offset)
+        return file.readinto(buffer)
