@@ -1,0 +1,78 @@
+"""What a family's chat format provides, and the format of a prompt that has none."""
+
+import datetime
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from halfbyte.chat.events import Reasoning, Text, ToolCall
+from halfbyte.chat.guide import Script, Steps
+from halfbyte.chat.request import Request
+from halfbyte.chat.tokenizer import Decoder, Tokenizer
+
+Said = Reasoning | Text | ToolCall
+
+
+@dataclass
+class Prompt:
+    tokens: list[int] = field(default_factory=list)
+    boundaries: list[int] = field(default_factory=list)  # where a later prompt may branch off
+
+
+class Parser(Protocol):
+    """Turns generated tokens into events. It never raises, whatever the tokens."""
+
+    reasoning_tokens: int
+
+    @property
+    def answering(self) -> bool:
+        """Whether an ordinary token would now be part of the answer."""
+
+    def add(self, token: int) -> list[Said]: ...
+
+    def flush(self) -> list[Said]:
+        """What was held back, now that the output is over."""
+
+
+class Format(Protocol):
+    def render(self, request: Request, today: datetime.date) -> Prompt: ...
+
+    def script(self, request: Request) -> Script | None:
+        """What the model may say, or None for anything."""
+
+    def parser(self, request: Request) -> Parser: ...
+
+
+class Plain:
+    """Continues a prompt as it is. Here a control token's spelling is that token, going in and out."""
+
+    def __init__(self, tokenizer: Tokenizer, steps: Steps) -> None:
+        self.tokenizer, self.steps = tokenizer, steps
+
+    def render(self, request: Request, today: datetime.date) -> Prompt:
+        prompt = request.prompt
+        tokens = (
+            self.tokenizer.encode(prompt, special=True) if isinstance(prompt, str) else list(prompt or ())
+        )
+        return Prompt(tokens, [len(tokens)])
+
+    def script(self, request: Request) -> Script | None:
+        return (step for step in [self.steps.answer(request)]) if request.structured else None
+
+    def parser(self, request: Request) -> Parser:
+        return PlainParser(self.tokenizer, self.tokenizer.stop_tokens)
+
+
+class PlainParser:
+    reasoning_tokens = 0
+    answering = True
+
+    def __init__(self, tokenizer: Tokenizer, hidden: frozenset[int]) -> None:
+        self._decoder, self._hidden = Decoder(tokenizer), hidden
+
+    def add(self, token: int) -> list[Said]:
+        text = "" if token in self._hidden else self._decoder.add(token)
+        return [Text(text)] if text else []
+
+    def flush(self) -> list[Said]:
+        text = self._decoder.flush()
+        return [Text(text)] if text else []

@@ -1,0 +1,165 @@
+"""Granite's chat format: its own Jinja template, and calls as `<|tool_call|>` and a JSON list."""
+
+import datetime
+import json
+import logging
+import re
+import secrets
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any, NoReturn
+
+from jinja2 import TemplateError
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from halfbyte.chat.events import ToolCall
+from halfbyte.chat.format import Parser, PlainParser, Prompt, Said
+from halfbyte.chat.guide import Either, Script, Steps
+from halfbyte.chat.history import pair_results
+from halfbyte.chat.request import Message, Request, Tool
+from halfbyte.chat.tokenizer import Tokenizer
+from halfbyte.errors import InputError, ModelError
+
+log = logging.getLogger("halfbyte")
+
+_TOOL_CALL, _END = "<|tool_call|>", "<|end_of_text|>"
+# Granite only knows JSON arguments, so a free-form tool's text travels inside an object.
+_FREEFORM = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
+
+
+class Granite:
+    def __init__(self, tokenizer: Tokenizer, steps: Steps, template: str | None) -> None:
+        if not template:
+            raise ModelError("the model has no chat template, so it can only continue a plain prompt")
+        self.tokenizer, self.steps = tokenizer, steps
+        self.tool_call, self.end = tokenizer.control(_TOOL_CALL), tokenizer.control(_END)
+        # Control tokens are marked in the template's source with a secret, and only marked ones count
+        # in its output. So whatever a message spells stays text.
+        self._secret = secrets.token_hex(16)
+        spellings = "|".join(map(re.escape, tokenizer.special))
+        source = re.sub(spellings, lambda found: self._marked(found[0]), template)
+        jinja = ImmutableSandboxedEnvironment(
+            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+        )
+        jinja.filters["tojson"] = _to_json
+        try:
+            self._template = jinja.from_string(source)
+        except TemplateError as error:
+            raise ModelError(f"the model's chat template is not valid: {error}") from None
+
+    def render(self, request: Request, today: datetime.date) -> Prompt:
+        try:
+            text = self._template.render(
+                messages=list(self._messages(request)),
+                tools=[_declaration(tool) for tool in request.tools if not tool.deferred] or None,
+                add_generation_prompt=not request.continues,
+                bos_token=self._marked(_END),
+                eos_token=self._marked(_END),
+                strftime_now=today.strftime,
+                raise_exception=_refuse,
+            )
+        except (TemplateError, TypeError) as error:
+            raise InputError(f"the model's chat template refused the conversation: {error}") from None
+        if request.continues:
+            text = text.rpartition(self._marked(_END))[0]
+        prompt = Prompt()
+        for i, part in enumerate(text.split(self._secret)):
+            prompt.tokens += [self.tokenizer.special[part]] if i % 2 else self.tokenizer.encode(part)
+            if i % 2 and part == _END:
+                prompt.boundaries.append(len(prompt.tokens))
+        prompt.boundaries.append(len(prompt.tokens))
+        return prompt
+
+    def script(self, request: Request) -> Script:
+        steps, tools = self.steps, [] if request.continues else request.callable_tools
+        ends = () if request.ignore_eos else self.tokenizer.stop_tokens
+        if request.tool_choice == "required":
+            yield steps.choice([[self.tool_call]])
+        elif request.structured:
+            answer = steps.answer(request)
+            if tools:
+                yield (first := Either(self.tool_call, answer))
+            if not tools or not first.diverted:
+                yield answer
+                return
+        else:
+            yield (text := steps.text([*ends, self.tool_call] if tools else ends))
+            if text.end != self.tool_call:
+                return
+        for tool in tools:
+            if tool.grammar:
+                log.warning("not enforced for tool %r: this model's calls are JSON", tool.name)
+        yield steps.grammars.call_list([_as_json(tool) for tool in tools], request.parallel_calls)
+
+    def parser(self, request: Request) -> Parser:
+        return _Parser(self, request)
+
+    def _messages(self, request: Request) -> Iterator[dict[str, str]]:
+        tools = {tool.name: tool for tool in request.tools}
+        messages = list(request.messages)
+        if request.schema is not None:
+            rule = f"Answer with JSON that fits this schema: {_to_json(request.schema)}"
+            messages.append(Message("system", rule))
+        for said, results in pair_results(messages):
+            for message in (said, *filter(None, results)):
+                content = message.content
+                if message.tool_calls:
+                    calls = ", ".join(_call(call, tools.get(call.name)) for call in message.tool_calls)
+                    content += f"{self._marked(_TOOL_CALL)}[{calls}]"
+                if loaded := [_declaration(tools[name]) for name in message.loads if name in tools]:
+                    content += _to_json(loaded, indent=4)
+                yield {
+                    "role": "tool_response" if message.role == "tool" else message.role,
+                    "content": content,
+                }
+
+    def _marked(self, spelling: str) -> str:
+        return self._secret + spelling + self._secret
+
+
+class _Parser(PlainParser):
+    def __init__(self, granite: Granite, request: Request) -> None:
+        super().__init__(granite.tokenizer, granite.tokenizer.control_tokens)
+        self._granite, self._tools = granite, {tool.name: tool for tool in request.tools}
+        self._calls: list[int] | None = None
+
+    def add(self, token: int) -> list[Said]:
+        if token == self._granite.tool_call:
+            self._calls, self.answering = [], False
+            return self.flush()
+        if self._calls is None:
+            return super().add(token)
+        if token not in self._granite.tokenizer.stop_tokens:
+            self._calls.append(token)
+            return []
+        try:
+            return list(map(self._read, json.loads(self._granite.tokenizer.decode(self._calls))))
+        except (ValueError, LookupError, TypeError, RecursionError):
+            return []
+
+    def _read(self, call: dict[str, Any]) -> ToolCall:
+        tool, arguments = self._tools[call["name"]], call["arguments"]
+        return ToolCall(tool.name, arguments["input"] if tool.freeform else _to_json(arguments))
+
+
+def _as_json(tool: Tool) -> Tool:
+    return replace(tool, parameters=_FREEFORM) if tool.freeform else tool
+
+
+def _declaration(tool: Tool) -> dict[str, Any]:
+    function = {"name": tool.name, "description": tool.description, "parameters": _as_json(tool).parameters}
+    return {"type": "function", "function": {key: value for key, value in function.items() if value}}
+
+
+def _call(call: ToolCall, tool: Tool | None) -> str:
+    arguments = _to_json({"input": call.arguments}) if tool and tool.freeform else call.arguments
+    return f'{{"name": {_to_json(call.name)}, "arguments": {arguments}}}'
+
+
+def _to_json(value: Any, indent: int | None = None) -> str:
+    """Jinja's own filter escapes for HTML and sorts keys; the one that templates are written for does not."""
+    return json.dumps(value, ensure_ascii=False, indent=indent)
+
+
+def _refuse(message: str) -> NoReturn:
+    raise TemplateError(message)

@@ -1,0 +1,85 @@
+"""What gpt-oss may say in a turn: well-formed headers, calls to offered tools, arguments that fit."""
+
+import logging
+from collections.abc import Sequence
+
+from halfbyte.chat.guide import Script, Step, Steps
+from halfbyte.chat.harmony.tokens import Tokens
+from halfbyte.chat.request import Request, Tool
+from halfbyte.errors import InputError
+
+log = logging.getLogger("halfbyte")
+
+
+def script(tokens: Tokens, steps: Steps, request: Request) -> Script:
+    """Reasoning and at most one preamble, in any order, and then an answer or a call."""
+    if request.continues:
+        yield from _free_answer(tokens, steps, request)
+        return
+    # Built before the first token, so that a bad schema is refused at once.
+    structured = steps.answer(request) if request.structured else None
+    calls = [(header, tool) for tool in request.callable_tools for header in _call_headers(tokens, tool)]
+    may_answer = request.tool_choice != "required"
+    may_announce = bool(calls) and may_answer and not structured
+    budget = 0 if request.effort == "off" else request.reasoning_budget
+    opening: list[int] = []
+    while True:
+        options: list[tuple[Sequence[int], str | Tool]] = []
+        if may_answer:
+            options.append((tokens.header("final"), "final"))
+        if may_answer and request.schema is not None:
+            options.append((tokens.header("final", json=True), "final"))
+        if may_announce:
+            options.append((tokens.header("commentary"), "commentary"))
+        if budget != 0:
+            options.insert(len(options) if opening else 0, (tokens.header("analysis"), "analysis"))
+        options += calls
+        # A turn nearly always opens with reasoning and, when there are no tools, goes on to the answer.
+        predictable = not calls or (not opening and budget != 0)
+        choice = steps.choice([[*opening, *header] for header, _ in options], predictable)
+        yield choice
+        opening = tokens.author("assistant")
+
+        match options[choice.chosen][1]:
+            case "analysis":
+                yield (reasoning := steps.text([tokens.end], budget))
+                budget = budget and budget - reasoning.length
+                if reasoning.end is None:
+                    opening = [tokens.end, *opening]
+            case "commentary":
+                may_announce = False
+                yield steps.text([tokens.end] if request.ignore_eos else [tokens.end, tokens.finish])
+            case Tool() as tool:
+                yield _arguments(tokens, steps, tool)
+                return
+            case _:
+                yield from [structured] if structured else _free_answer(tokens, steps, request)
+                return
+
+
+def _call_headers(tokens: Tokens, tool: Tool) -> list[list[int]]:
+    """The model uses all three forms, and forbidding the one it wants would cost the call."""
+    recipient, is_json = f" to=functions.{tool.name}", not tool.freeform
+    return [
+        tokens.header(f"commentary{recipient}", is_json),
+        tokens.header(f"analysis{recipient}", is_json),
+        tokens.text(recipient) + tokens.header("commentary", is_json),
+    ]
+
+
+def _arguments(tokens: Tokens, steps: Steps, tool: Tool) -> Step:
+    """A tool's grammar is compiled only when it is called."""
+    if not tool.freeform:
+        return steps.grammars.arguments(tool)
+    if tool.grammar:
+        try:
+            return steps.grammars.lark(tool.grammar)
+        except InputError as error:
+            log.warning("not enforced for tool %r: %s", tool.name, error)
+    return steps.text(tokens.tokenizer.stop_tokens)
+
+
+def _free_answer(tokens: Tokens, steps: Steps, request: Request) -> Script:
+    ends = {tokens.end, *tokens.tokenizer.stop_tokens} - {tokens.call}
+    yield steps.text(() if request.ignore_eos else ends)
+    yield steps.choice([[tokens.finish]])  # reached only after <|end|>, which does not stop the model

@@ -1,0 +1,128 @@
+"""What is asked of a model. The Python API and every dialect of the server build this one Request."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from halfbyte.chat.events import ToolCall
+from halfbyte.engine.job import Sampling
+from halfbyte.errors import InputError
+
+Schema = dict[str, Any]
+Effort = Literal["off", "low", "medium", "high"]
+
+MAX_TOOLS = 2048
+MAX_STOPS = 256
+MAX_STOP_LENGTH = 1024
+
+EFFORTS: dict[str, Effort] = {
+    "none": "off",
+    "off": "off",
+    "minimal": "low",
+    "low": "low",
+    "medium": "medium",
+    "high": "high",
+    "xhigh": "high",
+    "max": "high",
+}
+
+
+def read_effort(value: str | bool | None) -> Effort | None:
+    """Any client's word for how long to reason. None and True leave it to the default."""
+    if value is None or value is True:
+        return None
+    if value is False:
+        return "off"
+    if not isinstance(value, str) or value.lower() not in EFFORTS:
+        raise InputError(f"the reasoning effort must be one of {', '.join(EFFORTS)}, not {value!r}")
+    return EFFORTS[value.lower()]
+
+
+@dataclass(frozen=True)
+class Tool:
+    name: str
+    description: str = ""
+    parameters: Schema | None = None
+    freeform: bool = False  # takes plain text in place of JSON
+    grammar: str | None = None  # in Lark, for that text
+    deferred: bool = False  # declared by the message that `loads` it, so the prompt's start stays the same
+
+
+@dataclass(frozen=True)
+class Message:
+    role: Literal["system", "user", "assistant", "tool"]
+    content: str = ""
+    reasoning: str = ""
+    tool_calls: tuple[ToolCall, ...] = ()
+    call_id: str | None = None  # the call that a tool's result answers
+    name: str | None = None  # of the user, or of that tool
+    loads: tuple[str, ...] = ()  # the deferred tools that this result makes known
+
+
+@dataclass(frozen=True)
+class Request:
+    messages: Sequence[Message] = ()
+    prompt: str | Sequence[int] | None = None  # in place of messages: continued as it is, with no template
+    tools: Sequence[Tool] = ()
+    tool_choice: Literal["auto", "none", "required"] = "auto"
+    allowed_tools: Sequence[str] | None = None  # narrows the choice, and leaves the prompt as it is
+    parallel_calls: bool = True
+    effort: Effort | None = None  # None is medium
+    reasoning_budget: int | None = None  # tokens, after which the model must answer
+    schema: Schema | None = None  # binds the answer, and leaves reasoning free
+    schema_name: str = "response"
+    grammar: str | None = None  # the same, in Lark or GBNF
+    sampling: Sampling = field(default_factory=Sampling)
+    max_tokens: int | None = None
+    stop: Sequence[str] = ()
+    ignore_eos: bool = False
+    cache_prompt: bool = True
+
+    def __post_init__(self) -> None:
+        if self.prompt is None and not self.messages:
+            raise InputError("there must be at least one message")
+        for name in ("max_tokens", "reasoning_budget"):
+            count = getattr(self, name)
+            if count is not None and (not isinstance(count, int) or count < 0):
+                raise InputError(f"{name} must be a whole number, 0 or more, not {count!r}")
+        if len(self.stop) > MAX_STOPS or any(len(stop) > MAX_STOP_LENGTH for stop in self.stop):
+            raise InputError(f"the limit is {MAX_STOPS} stop strings of {MAX_STOP_LENGTH} characters")
+        if self.schema is not None and not isinstance(self.schema, dict):
+            raise InputError("the schema must be a JSON object")
+        if self.schema is not None and self.grammar is not None:
+            raise InputError("give a schema or a grammar, not both")
+        self._check_tools()
+
+    def _check_tools(self) -> None:
+        if len(self.tools) > MAX_TOOLS:
+            raise InputError(f"there are {len(self.tools)} tools, and the limit is {MAX_TOOLS}")
+        names: set[str] = set()
+        for tool in self.tools:
+            if not 0 < len(tool.name.strip()) <= 256 or not tool.name.isprintable():
+                raise InputError(f"a tool's name must be 1 to 256 printable characters: {tool.name[:300]!r}")
+            if tool.name in names:
+                raise InputError(f"two tools are named {tool.name!r}")
+            names.add(tool.name)
+        for name in self.allowed_tools or ():
+            if name not in names:
+                raise InputError(f"tool_choice names {name!r}, which is not among the tools")
+        if self.tool_choice == "required" and not self.callable_tools:
+            raise InputError("tool_choice requires a call, but there are no tools")
+
+    @property
+    def callable_tools(self) -> list[Tool]:
+        if self.tool_choice == "none":
+            return []
+        return [tool for tool in self.tools if self.allowed_tools is None or tool.name in self.allowed_tools]
+
+    @property
+    def structured(self) -> bool:
+        return self.schema is not None or self.grammar is not None
+
+    @property
+    def continues(self) -> bool:
+        """Whether the last message is the start of the answer, for the model to carry on."""
+        if self.prompt is not None or self.structured or self.tool_choice == "required":
+            return False
+        last = self.messages[-1]
+        return last.role == "assistant" and bool(last.content) and not last.tool_calls
