@@ -135,6 +135,12 @@ def _read_file(path: Path) -> tuple[dict[str, Any], list[Stored]]:
     return values, [Stored(name, kind, shape, file, data_at + at) for name, kind, shape, at in entries]
 
 
+def architecture_in(start: bytes) -> str | None:
+    """The architecture that a file's first bytes name, so that a useless download can stop at once."""
+    _, found, rest = start.partition(b"general.architecture" + struct.pack("<I", _STRING))
+    return rest[8 : 8 + _length_at(rest)[0]].decode(errors="replace") if found and len(rest) > 80 else None
+
+
 def shard_names(name: str) -> list[str]:
     """Every file of the model that the named file belongs to, in order."""
     match = SHARD_NAME.fullmatch(name)

@@ -1,0 +1,141 @@
+"""Where other programs keep models. Everything here only reads, and opens no weights."""
+
+import contextlib
+import os
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import platformdirs
+
+from halfbyte.errors import ModelError
+from halfbyte.formats.file import File
+from halfbyte.formats.gguf import shard_names
+from halfbyte.formats.names import model_ggufs
+from halfbyte.formats.safetensors import INDEX, shards_in
+
+# A store may hold anything, and one unreadable entry must not hide the others.
+_UNREADABLE = (OSError, ModelError, KeyError, TypeError, AttributeError)
+
+
+@dataclass(frozen=True)
+class Copy:
+    store: str
+    origin: str  # a hub repository, or Ollama's name and tag
+    file: str  # the GGUF's name within that repository; "" for safetensors and Ollama's own models
+    path: Path
+
+
+def copies() -> list[Copy]:
+    """Every model whose files are all there, of any architecture."""
+    llama_cache = _variable("LLAMA_CACHE") or platformdirs.user_cache_path("llama.cpp", False, opinion=False)
+    return [
+        *_hub_layout("Hugging Face", hub_cache()),
+        *(_hub_layout("llama.cpp", llama_cache) if llama_cache != hub_cache() else ()),
+        *_flat_layout(llama_cache),
+        *_lm_studio(),
+        *_ollama(),
+    ]
+
+
+def hub_cache() -> Path:
+    """As huggingface_hub chooses it. Importing that takes longer than opening a model."""
+    home = _variable("HF_HOME") or (_variable("XDG_CACHE_HOME") or Path.home() / ".cache") / "huggingface"
+    return _variable("HF_HUB_CACHE") or _variable("HUGGINGFACE_HUB_CACHE") or home / "hub"
+
+
+def _variable(name: str) -> Path | None:
+    return Path(os.path.expanduser(value)) if (value := os.environ.get(name)) else None
+
+
+def _glob(folder: Path, pattern: str) -> list[Path]:
+    try:
+        return sorted(folder.glob(pattern))
+    except OSError:
+        return []
+
+
+def _is_whole(gguf: Path) -> bool:
+    return all(os.path.isfile(gguf.with_name(name)) for name in shard_names(gguf.name))
+
+
+def _in_repository(store: str, repository: str, folder: Path) -> Iterator[Copy]:
+    for file in model_ggufs(path.relative_to(folder).as_posix() for path in _glob(folder, "**/*.gguf")):
+        if _is_whole(folder / file):
+            yield Copy(store, repository, file, folder / file)
+    with contextlib.suppress(*_UNREADABLE):
+        weights = shards_in(folder / INDEX) if (folder / INDEX).exists() else ["model.safetensors"]
+        if all((folder / name).is_file() for name in ("config.json", "tokenizer.json", *weights)):
+            yield Copy(store, repository, "", folder)
+
+
+def _hub_layout(store: str, root: Path) -> Iterator[Copy]:
+    for folder in _glob(root, "models--*"):
+        repository, main = folder.name.removeprefix("models--").replace("--", "/"), ""
+        with contextlib.suppress(*_UNREADABLE):
+            main = File(folder / "refs" / "main").text().strip()
+        newest: dict[str, Copy] = {}
+        for snapshot in sorted(_glob(folder, "snapshots/*"), key=lambda path: path.name == main):
+            newest |= {copy.file: copy for copy in _in_repository(store, repository, snapshot)}
+        yield from newest.values()
+
+
+def _flat_layout(root: Path) -> Iterator[Copy]:
+    """llama.cpp's earlier cache, of files named owner_repository_file.gguf."""
+    for name in model_ggufs(path.name for path in _glob(root, "*.gguf")):
+        parts = re.fullmatch(r"([^_]+)_(.+?-GGUF|[^_]+)_(.+)", name, re.IGNORECASE)
+        if parts and _is_whole(root / name):
+            yield Copy("llama.cpp", f"{parts[1]}/{parts[2]}", parts[3], root / name)
+
+
+def _lm_studio() -> Iterator[Copy]:
+    homes = [Path.home() / ".lmstudio", Path.home() / ".cache" / "lm-studio"]
+    with contextlib.suppress(*_UNREADABLE):
+        homes.insert(0, Path(File(Path.home() / ".lmstudio-home-pointer").text().strip().strip('"')))
+    roots = [home / "models" for home in homes]
+    for home in homes:
+        with contextlib.suppress(*_UNREADABLE):
+            roots.append(Path(File(home / "settings.json").json()["downloadsFolder"]))
+    for root in dict.fromkeys(roots):
+        for folder in _glob(root, "*/*"):
+            yield from _in_repository("LM Studio", f"{folder.parent.name}/{folder.name}", folder)
+
+
+def _ollama() -> Iterator[Copy]:
+    usual = [Path.home() / ".ollama" / "models", Path("/usr/share/ollama/.ollama/models")]
+    for root in [chosen] if (chosen := _variable("OLLAMA_MODELS")) else usual:
+        found: dict[str, Copy] = {}
+        for manifest in _glob(root, "manifests/*/*/*/*") + _glob(root, "manifests-v2/*/*/*/*"):
+            host, owner, model, tag = manifest.parts[-4:]
+            name = f"{model}:{tag}" if owner == "library" else f"{owner}/{model}:{tag}"
+            with contextlib.suppress(*_UNREADABLE):
+                if blob := _ollama_weights(root, File(manifest).json()):
+                    from_hub = host in ("hf.co", "huggingface.co")
+                    found[name] = Copy(
+                        "Ollama", *((f"{owner}/{model}", tag) if from_hub else (name, "")), blob
+                    )
+        yield from found.values()
+
+
+def _ollama_weights(root: Path, manifest: dict[str, Any]) -> Path | None:
+    """The blob of weights in a manifest, or in the first usable one of a list of manifests."""
+
+    def blob(entry: dict[str, Any]) -> Path:
+        return root / "blobs" / re.sub(r"\W", "-", entry["digest"])
+
+    for child in manifest.get("manifests") or [manifest]:
+        with contextlib.suppress(*_UNREADABLE):
+            layers = child["layers"] if "layers" in child else File(blob(child)).json()["layers"]
+            kinds = {
+                layer["mediaType"].removeprefix("application/vnd.ollama.image."): layer for layer in layers
+            }
+            # With an adapter on top, the blob is not the model that the name stands for.
+            if (
+                child.get("format", "gguf") == "gguf"
+                and "adapter" not in kinds
+                and blob(kinds["model"]).is_file()
+            ):
+                return blob(kinds["model"])
+    return None
