@@ -12,7 +12,7 @@ from halfbyte.chat.request import Schema, Tool
 
 # References can multiply a schema's size without end. Past these limits a type is `any`.
 _MAX_DEPTH = 32
-_MAX_INLINED = 256
+_MAX_INLINED = 100_000  # characters
 _SIMPLE = {"integer": "number", "number": "number", "boolean": "boolean", "string": "string", "null": "null"}
 
 
@@ -112,8 +112,8 @@ class _Types:
         reference = _get(node, "$ref", str)
         parts = _get(node, "allOf", list)
         if reference and reference not in within and self.inlined < _MAX_INLINED:
-            self.inlined += 1
             parts = [self._look_up(reference), *parts]
+            self.inlined += len(str(parts[0]))
         within = (*within, reference)
         if not parts:
             return node, within
