@@ -1,0 +1,68 @@
+"""Convert rows from one form to another, rounding as ggml does."""
+
+import numpy as np
+
+from halfbyte.errors import ModelError
+from halfbyte.formats.tensor import BLOCK, Form, Rows
+from halfbyte.jit import native
+
+
+def convert(rows: Rows, form: Form) -> Rows:
+    if rows.form == form:
+        return rows
+    values = np.ascontiguousarray(rows.floats())
+    if form == Form.F32:
+        return Rows.of(values, form)
+    blocks = values.reshape(-1, BLOCK)
+    largest = _largest(blocks.view(np.int32), np.empty(len(blocks), np.int32)).view(np.float32)
+    if not largest.max() < (65504 if form == Form.F16 else 65504 * 127):
+        raise ModelError(f"a weight is {largest.max()}, which {form.name} cannot hold: is the file damaged?")
+    codes = np.empty((len(blocks), form.code_bytes), np.uint8)
+    match form:
+        case Form.F16:
+            return Rows.of(values.astype(np.float16), form)
+        case Form.Q8:
+            _round_to_int8(blocks, largest, codes.view(np.int8))
+            scales = (largest / 127).astype(np.float16).view(np.uint8)
+        case Form.MXFP4:
+            # The scale is a power of two that puts the block's largest value between 4 and 8.
+            scales = ((largest.view(np.int32) >> 23) - 2).clip(0).astype(np.uint8)
+            _round_to_fp4(blocks, np.ldexp(np.float32(1), 127 - scales.astype(np.int32)), codes)
+        case _:
+            raise ValueError(f"nothing is converted to {form.name}")
+    shape = (len(values), len(blocks) // len(values), -1)
+    return Rows(form, codes.reshape(shape), scales.reshape(shape))
+
+
+@native
+def _largest(bits: np.ndarray, largest: np.ndarray) -> np.ndarray:
+    """Without their signs floats order as their bits do, and NaN comes out on top."""
+    for block in range(len(bits)):
+        top = np.int32(0)
+        for i in range(BLOCK):
+            top = max(top, np.int32(bits[block, i] & 0x7FFFFFFF))
+        largest[block] = top
+    return largest
+
+
+@native
+def _round_to_int8(blocks: np.ndarray, largest: np.ndarray, codes: np.ndarray) -> None:
+    for block in range(len(blocks)):
+        inverse = np.float32(127) / max(largest[block], np.float32(1e-30))
+        for i in range(BLOCK):
+            value = blocks[block, i] * inverse
+            codes[block, i] = np.int32(value + np.copysign(np.float32(0.5), value))
+
+
+@native
+def _round_to_fp4(blocks: np.ndarray, inverses: np.ndarray, codes: np.ndarray) -> None:
+    for block in range(len(blocks)):
+        for i in range(BLOCK // 2):
+            byte = 0
+            for half in range(2):
+                value = blocks[block, i + 16 * half] * inverses[block]
+                size = abs(value)
+                code = (size > 0.25) + (size > 0.75) + (size > 1.25) + (size > 1.75)
+                code += (size > 2.5) + (size > 3.5) + (size > 5)
+                byte |= (code + 8 * (value < 0)) << 4 * half
+            codes[block, i] = byte
