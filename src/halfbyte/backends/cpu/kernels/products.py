@@ -1,0 +1,120 @@
+"""Matrix products, for dense matrices and experts alike.
+
+Work comes in groups: some inputs that all meet the same matrix. A chunk is one group by 64 rows.
+With one token a chunk streams its weights from memory; with many it reuses them from the cache
+while the next rows are prefetched.
+"""
+
+from halfbyte.backends.cpu.kernels.inputs import BLOCK_BYTES, encode
+from halfbyte.backends.cpu.kernels.tiles import MOST_TOKENS, TILES
+from halfbyte.backends.cpu.simd.grid import Value, down
+from halfbyte.backends.cpu.simd.lanes import as_float, exp, maximum, minimum
+from halfbyte.backends.cpu.simd.memory import (
+    get_int,
+    get_long,
+    invoke,
+    load,
+    prefetch,
+    set_long,
+    scratch,
+    store,
+)
+from halfbyte.jit import inline
+from halfbyte.model.layout import ROW_MULTIPLE, TILE
+
+GROUP_LIMIT = 120  # inputs in a group: they should fit in the second-level cache beside the weights
+MATRIX, FIRST, COUNT, GROUP_WORDS = range(4)  # a group: which matrix, and its run of `order`
+
+# A shape is a block of int64 that describes one matrix in a slab.
+CODES, SCALES, BIAS, ROWS, BLOCKS, CODE_BYTES, SCALE_BYTES, INPUT_BYTES, TILE_PRODUCTS = range(0, 72, 8)
+
+ROW_BYTES = 4 * ROW_MULTIPLE
+SUMS_BYTES, LIST_BYTES = GROUP_LIMIT * ROW_BYTES, GROUP_LIMIT * 8
+
+
+@inline
+def _multiply(
+    chunk: int, groups: int, order: int, fan_out: int, slabs: int, shape: int, inputs: int, sums: int
+) -> tuple[int, int, int, int]:
+    """Fill `sums` [count, 64]. Returns the group's part of `order`, its count, the first row and its bias."""
+    rows, blocks = get_long(shape + ROWS), get_long(shape + BLOCKS)
+    index, unit = divmod(chunk, (rows + ROW_MULTIPLE - 1) // ROW_MULTIPLE)
+    group, first_row = groups + 4 * GROUP_WORDS * index, unit * ROW_MULTIPLE
+    slab = get_long(slabs + 8 * get_int(group, MATRIX))
+    order, count = order + 4 * get_int(group, FIRST), get_int(group, COUNT)
+
+    addresses = scratch(LIST_BYTES)
+    for i in range(count):
+        set_long(addresses + 8 * i, inputs + get_int(order, i) // fan_out * get_long(shape + INPUT_BYTES))
+
+    code_bytes, scale_bytes = blocks * get_long(shape + CODE_BYTES), blocks * get_long(shape + SCALE_BYTES)
+    passes = (count + MOST_TOKENS - 1) // MOST_TOKENS
+    size, longer = divmod(count, passes)  # even passes keep the registers fuller than a short last one
+    pace, step = (64 + passes - 1) // passes, TILES * TILE * code_bytes
+    for row in range(first_row, min(first_row + ROW_MULTIPLE, rows), TILES * TILE):
+        codes = slab + get_long(shape + CODES) + row * code_bytes
+        scales = slab + get_long(shape + SCALES) + row * scale_bytes
+        done = 0
+        for turn in range(passes):
+            tokens = size + (turn < longer)
+            out, ahead = sums + done * ROW_BYTES + 4 * (row - first_row), codes + step + turn * step // passes
+            function = get_long(shape + TILE_PRODUCTS + 8 * (tokens - 1))
+            invoke(function, (codes, scales, blocks, addresses + 8 * done, out, ahead, pace))
+            done += tokens
+    return order, count, first_row, slab + get_long(shape + BIAS) + 4 * first_row
+
+
+def product(
+    chunk: int,
+    groups: int,
+    order: int,
+    slabs: int,
+    shape: int,
+    inputs: int,
+    target: int,
+    stride: int,
+    scale: int,
+) -> None:
+    """Write `(matrix @ input + bias) * scale` as floats, in the input's row of the target."""
+    sums = scratch(SUMS_BYTES)
+    order, count, first_row, bias = _multiply(chunk, groups, order, 1, slabs, shape, inputs, sums)
+    line = down(0, 64, 4)
+    for i in range(count):
+        out = line + (target + get_int(order, i) * stride + 4 * first_row)
+        store(out, (load(line + (sums + i * ROW_BYTES)) + load(line + bias)) * as_float(scale))
+        prefetch(out + ROW_BYTES)
+
+
+@inline
+def _swiglu(sums: int, bias: int, alpha: int, limit: int, offset: int) -> Value:
+    gate = minimum(as_float(limit), load(sums) + load(bias))
+    up = maximum(-as_float(limit), minimum(as_float(limit), load(sums + 64) + load(bias + 64)))
+    return gate / (1.0 + exp(minimum(80.0, gate * -as_float(alpha)))) * (up + as_float(offset))
+
+
+def gate_up(
+    chunk: int,
+    groups: int,
+    order: int,
+    picks_per_token: int,
+    slabs: int,
+    shape: int,
+    inputs: int,
+    alpha: int,
+    limit: int,
+    offset: int,
+    form: int,
+    target: int,
+) -> None:
+    """An expert's first half. 64 rows make 32 activations: one block of the down matrix's input."""
+    sums = scratch(SUMS_BYTES)
+    order, count, first_row, bias = _multiply(
+        chunk, groups, order, picks_per_token, slabs, shape, inputs, sums
+    )
+    blocks = get_long(shape + ROWS) // ROW_MULTIPLE
+    for i in range(count):
+        low = _swiglu(sums + i * ROW_BYTES, bias, alpha, limit, offset)
+        high = _swiglu(sums + i * ROW_BYTES + 128, bias + 128, alpha, limit, offset)
+        out = target + (get_int(order, i) * blocks + first_row // ROW_MULTIPLE) * BLOCK_BYTES[form]
+        encode(form, out, low, high)
+        prefetch(out + 2 * BLOCK_BYTES[form])

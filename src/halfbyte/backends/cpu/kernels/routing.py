@@ -1,0 +1,99 @@
+"""Choose experts, sort the picks by expert, and put the results back together.
+
+Pick `token * used + i` is a token's i-th expert. An expert whose slab address is 0 is computed
+elsewhere: it gets no work here, and adds nothing.
+"""
+
+import math
+
+import numpy as np
+
+from halfbyte.backends.cpu.kernels.products import COUNT, FIRST, GROUP_LIMIT, GROUP_WORDS, MATRIX
+from halfbyte.backends.cpu.simd.lanes import as_float, fma, zeros
+from halfbyte.backends.cpu.simd.memory import get_float, get_int, get_long, load, set_int, splat, store
+
+
+def choose(token: int, scores: int, stride: int, experts: int, used: int, chosen: int, shares: int) -> None:
+    """The highest scores, and a softmax over only those."""
+    scores, chosen, shares = scores + token * stride, chosen + 4 * token * used, shares + 4 * token * used
+    top, total = np.float32(0), np.float32(0)
+    for pick in range(used):
+        best = 0  # in range even if every score is NaN
+        for expert in range(1, experts):
+            if get_float(scores + 4 * expert) > get_float(scores + 4 * best):
+                best = expert
+        score = get_float(scores + 4 * best)
+        top = score if pick == 0 else top
+        share = math.exp(score - top)
+        total += share
+        set_int(chosen, pick, best)
+        store(shares + 4 * pick, share)
+        store(scores + 4 * best, -math.inf)
+    for pick in range(used):
+        store(shares + 4 * pick, get_float(shares + 4 * pick) / total)
+
+
+def sort_picks(
+    _: int,
+    tokens: int,
+    used: int,
+    chosen: int,
+    experts: int,
+    slabs: int,
+    places: int,
+    order: int,
+    groups: int,
+    count: int,
+) -> None:
+    """A counting sort, which also cuts each expert's picks into groups."""
+    picks = get_int(tokens, 0) * used
+    for expert in range(experts):
+        set_int(places, expert, 0)
+    for pick in range(picks):
+        expert = get_int(chosen, pick)
+        set_int(places, expert, get_int(places, expert) + 1)
+    first = made = 0
+    for expert in range(experts):
+        size = get_int(places, expert)
+        set_int(places, expert, first)
+        parts = (size + GROUP_LIMIT - 1) // GROUP_LIMIT if get_long(slabs + 8 * expert) else 0
+        for part in range(parts):
+            group, start = groups + 4 * GROUP_WORDS * (made + part), size * part // parts
+            set_int(group, MATRIX, expert)
+            set_int(group, FIRST, first + start)
+            set_int(group, COUNT, size * (part + 1) // parts - start)
+        first, made = first + size, made + parts
+    set_int(count, 0, made)
+    for pick in range(picks):
+        expert = get_int(chosen, pick)
+        set_int(order, get_int(places, expert), pick)
+        set_int(places, expert, get_int(places, expert) + 1)
+
+
+def combine(
+    token: int,
+    used: int,
+    chosen: int,
+    shares: int,
+    slabs: int,
+    results: int,
+    stride: int,
+    width: int,
+    target: int,
+) -> None:
+    """Sum a token's results, weighted, in the order of its picks."""
+    target += 4 * token * width
+    for at in range(0, 4 * width, 64):
+        store(target + at, zeros(0, 0))
+    for pick in range(token * used, (token + 1) * used):
+        if get_long(slabs + 8 * get_int(chosen, pick)):
+            share, result = splat(shares + 4 * pick), results + pick * stride
+            for at in range(0, 4 * width, 64):
+                store(target + at, fma(load(result + at), share, load(target + at)))
+
+
+def accumulate(index: int, residual: int, rows: int, width: int, delta: int, stride: int, scale: int) -> None:
+    """Add row `index` of the delta to row `rows[index]` of the residual."""
+    residual, delta = residual + 4 * width * get_int(rows, index), delta + index * stride
+    for at in range(0, 4 * width, 64):
+        store(residual + at, fma(load(delta + at), as_float(scale), load(residual + at)))

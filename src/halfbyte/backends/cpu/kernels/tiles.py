@@ -1,0 +1,64 @@
+"""The innermost product: a few tiles of weights by a few tokens, with every sum in a register.
+
+It is written once, and compiled for each form of weights and each count of tokens. A token's sums
+run in the same order whatever the count, so batching does not change its result.
+"""
+
+from collections.abc import Callable
+from functools import cache
+
+from halfbyte.backends.cpu.kernels.inputs import BLOCK_BYTES, FIRST_SUM, SCALE
+from halfbyte.backends.cpu.simd.forms import (
+    Q8,
+    block_scales,
+    dot4,
+    dot_word,
+    finish_sums,
+    start_sums,
+    weight_bytes,
+)
+from halfbyte.backends.cpu.simd.grid import across, down
+from halfbyte.backends.cpu.simd.lanes import fma, zeros
+from halfbyte.backends.cpu.simd.memory import get_long, load_words, prefetch, splat, splat_word, store
+from halfbyte.backends.cpu.simd.processor import PROCESSOR
+from halfbyte.formats.tensor import Form
+from halfbyte.model.layout import ROW_MULTIPLE, TILE
+
+TILES, MOST_TOKENS = PROCESSOR.product_tile
+
+
+@cache
+def tile_product(weights: Form, tokens: int) -> Callable[..., None]:
+    form, words, input_bytes = int(weights), weights.code_bytes // 4, BLOCK_BYTES[weights]
+    code_bytes, scale_bytes = TILE * weights.code_bytes, TILE * weights.scale_bytes
+    is_integer, word_inputs = form <= Q8, input_bytes // words
+
+    def product(codes: int, scales: int, blocks: int, inputs: int, out: int, ahead: int, pace: int) -> None:
+        """`inputs` lists each token's address. Each line read prefetches `pace` bytes from `ahead`."""
+        w, s = down(codes, blocks * code_bytes, TILES), down(scales, blocks * scale_bytes, TILES)
+        x = get_long(across(inputs, 8, tokens))
+        totals = zeros(w, x)
+        for block in range(blocks):
+            w_block, x_block = w + block * code_bytes, x + block * input_bytes
+            if is_integer:
+                prefetch(scales + (blocks + block) * TILES * scale_bytes)
+                sums = start_sums(form, w, x_block + FIRST_SUM)
+                for word in range(4):
+                    prefetch(down(ahead, pace, lines))
+                    ahead += lines * pace
+                    low, high = weight_bytes(form, w_block, word, 0), weight_bytes(form, w_block, word, 1)
+                    sums = dot4(form, sums, low, splat_word(x_block + 4 * word))
+                    sums = dot4(form, sums, high, splat_word(x_block + (16 + 4 * word)))
+                scale = block_scales(form, s + block * scale_bytes, splat(x_block + SCALE))
+                totals = fma(finish_sums(form, sums), scale, totals)
+            else:
+                for word in range(words):
+                    prefetch(down(ahead, pace, TILES))
+                    ahead += TILES * pace
+                    totals = dot_word(
+                        form, totals, load_words(w_block + 64 * word), x_block + word * word_inputs
+                    )
+        store(down(out, 4 * TILE, TILES) + across(0, 4 * ROW_MULTIPLE, tokens), totals)
+
+    lines = TILES * words // 4
+    return product

@@ -1,0 +1,143 @@
+"""The forward pass's operations, each recorded as a few rows of a table."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from halfbyte.backends.cpu.cache import Pool, most_partials
+from halfbyte.backends.cpu.kernels import routing
+from halfbyte.backends.cpu.kernels.attention import PARTIAL_BYTES, attention_kernel, merge
+from halfbyte.backends.cpu.kernels.cache import cache_writer
+from halfbyte.backends.cpu.products import Buffer, Products, Routed, Selection, floats
+from halfbyte.backends.cpu.simd.forms import Q8
+from halfbyte.backends.cpu.table import Table
+from halfbyte.model.config import HEAD_DIM
+from halfbyte.model.packing import unpack
+from halfbyte.model.step import FULL, SLIDING, Capacity, Span, Step
+from halfbyte.model.weights import Attention, Experts, Matrix, Normed, Weights
+
+
+def hadamard() -> np.ndarray:
+    """A rotation that is its own inverse, and mixes every dimension equally into every other."""
+    index = np.arange(HEAD_DIM)
+    return np.where(np.bitwise_count(index[:, None] & index) % 2, -1, 1).astype(np.float32) / 8
+
+
+class CpuOps:
+    def __init__(
+        self, weights: Weights, capacity: Capacity, slabs: dict[Matrix, np.ndarray], addresses: np.ndarray
+    ) -> None:
+        """`addresses` is int64 [layers, experts]: where each expert's slab is at the time of a replay."""
+        self.weights, self.config, self.capacity = weights, weights.config, capacity
+        self._slabs, self._addresses = slabs, addresses
+        self.table, self.step = Table(), Step(capacity)
+        self.products = Products(self.table, self.config, capacity.tokens)
+        self.pools = {
+            kind: Pool(kind, self.config, capacity) for kind in {int(s) for s in self.config.sliding}
+        }
+        self._all = Selection(np.arange(capacity.tokens, dtype=np.int32), self.step.counts[0:])
+        self._outputs = Selection(self.step.output_rows, self.step.counts[2:])
+        self._residual = floats(capacity.tokens, self.config.width)
+        self._frequencies, self._angles = self.config.rope.frequencies(), floats(capacity.tokens, HEAD_DIM)
+        self._chosen = np.zeros((capacity.tokens, self.config.experts_used), np.int32)
+        self._hadamard = hadamard()
+
+    def begin(self, spans: Sequence[Span]) -> None:
+        """Fill in everything that the table reads about one step."""
+        step, embedding = self.step, self.weights.embedding
+        step.fill(spans)
+        count = step.counts[0]
+        tokens, positions = step.tokens[:count], step.positions[:count]
+        rows = unpack(embedding.layout, self._slabs[embedding], tokens).floats()
+        np.multiply(rows, self.config.embedding_scale, out=self._residual[:count])
+        # The model was trained with each angle rounded to float32.
+        turns = np.exp(1j * (positions[:, None].astype(np.float32) * self._frequencies).astype(np.float64))
+        self._angles[:count] = np.hstack([turns.real, turns.imag]) * self.config.rope.scale
+        self._all.regroup()
+        self._outputs.regroup()
+        for pool in self.pools.values():
+            pool.plan(step, spans)
+
+    def embed(self, embedding: Matrix) -> Buffer:
+        return Buffer(self._residual, self._all)  # `begin` looks the rows up
+
+    def qkv(self, x: Buffer, attention: Attention) -> Buffer:
+        config, pool = self.config, self._pool(attention)
+        qkv = self._dense(
+            "qkv", self.products.prepare(x, attention.qkv.layout, attention.norm), attention.qkv
+        )
+        self.table.add(
+            cache_writer(*pool.forms),
+            x.tokens.count,
+            *(qkv.values, config.heads, config.kv_heads, self._angles, float(config.score_scale)),
+            *(pool.places, pool.pages[attention.layer], self._hadamard),
+        )
+        return qkv
+
+    def attend(self, queries: Buffer, attention: Attention) -> Buffer:
+        config, pool = self.config, self._pool(attention)
+        partials = self.products.scratch(
+            "partials", most_partials(self.capacity), config.heads * PARTIAL_BYTES // 4
+        )
+        heads = self.products.scratch("heads", self.capacity.tokens, config.heads * HEAD_DIM)
+        self.table.add(
+            attention_kernel(*pool.forms),
+            pool.task_count,
+            *(pool.tasks, pool.task_count, queries.values, config.heads, config.kv_heads),
+            *(self.step.page_tables, pool.pages[attention.layer], pool.window, pool.first_partials, partials),
+            times=config.kv_heads,
+        )
+        sinks, unmix = (
+            np.ascontiguousarray(attention.sinks, np.float32),
+            self._hadamard if pool.forms[1] == Q8 else 0,
+        )
+        self.table.add(
+            merge, queries.tokens.count, config.heads, pool.first_partials, partials, sinks, unmix, heads
+        )
+        return Buffer(heads, queries.tokens)
+
+    def project(self, heads: Buffer, attention: Attention) -> Buffer:
+        inputs = self.products.prepare(heads, attention.out.layout, only=self._needed(attention.layer))
+        return self._dense("projected", inputs, attention.out)
+
+    def route(self, x: Buffer, router: Normed) -> Buffer:
+        config, last = self.config, self.weights.layers[-1].router
+        tokens = self._outputs if router is last else self._all
+        normed = self.products.prepare(
+            x, router.matrix.layout, router.norm, only=tokens
+        )  # F32, as the router is
+        scores = self._dense("scores", normed, router.matrix).values
+        shares = self.products.scratch("shares", *self._chosen.shape)
+        self.table.add(
+            routing.choose,
+            tokens.count,
+            *(scores, scores.strides[0], config.experts, config.experts_used, self._chosen, shares),
+        )
+        return Routed(normed.values, tokens, self._chosen, shares)
+
+    def experts(self, routed: Buffer, experts: Experts) -> Buffer:
+        assert isinstance(routed, Routed)
+        return self.products.experts(routed, experts, self._addresses[experts.layer])
+
+    def accumulate(self, x: Buffer, delta: Buffer) -> Buffer:
+        self.table.add(
+            routing.accumulate,
+            delta.tokens.count,
+            *(x.values, delta.tokens.rows, self.config.width),
+            *(delta.values, delta.values.strides[0], float(self.config.residual_scale)),
+        )
+        return x
+
+    def logits(self, x: Buffer, head: Normed) -> Buffer:
+        inputs = self.products.prepare(x, head.matrix.layout, head.norm, only=self._outputs)
+        return self._dense("logits", inputs, head.matrix, self.config.logit_scale)
+
+    def _dense(self, name: str, inputs: Buffer, matrix: Matrix, scale: float = 1.0) -> Buffer:
+        return self.products.dense(name, inputs, matrix, self._slabs[matrix], scale)
+
+    def _pool(self, attention: Attention) -> Pool:
+        return self.pools[SLIDING if self.config.sliding[attention.layer] else FULL]
+
+    def _needed(self, layer: int) -> Selection:
+        """Once the last layer has cached its keys and values, only the tokens that want logits go on."""
+        return self._outputs if layer == self.config.layers - 1 else self._all

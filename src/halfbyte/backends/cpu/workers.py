@@ -1,0 +1,153 @@
+"""Threads that replay a table, with no Python between its rows.
+
+A row's chunks are dealt out in equal runs, one to a thread, so that each streams through memory in
+order. A thread that runs out takes from the end of another's run: a slow core or a busy neighbour
+then holds up at most the chunks in its hands. Whoever finishes a row's last chunk opens the next.
+"""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+
+from halfbyte import system
+from halfbyte.backends.cpu.simd.forms import pause
+from halfbyte.backends.cpu.simd.memory import fetch_add, get_int, get_long, invoke, peek, publish, swap_if
+from halfbyte.backends.cpu.table import ARGUMENTS, COUNT, KERNEL, ROW_WORDS, TIMES
+from halfbyte.jit import inline, native
+
+# The shared state, by byte. What different threads write lies on different cache lines.
+ROW, END, THREADS, YIELD, STOP, CLOSED, RUNNING = range(0, 56, 8)
+UNFINISHED, RUNS, RUN_BYTES = 128, 256, 128
+ROW_BYTES = 8 * ROW_WORDS
+LOW = 0xFFFFFFFF  # a run is one word: its end << 32 | its next chunk
+
+SPINS_PER_YIELD = 256
+IDLE_SPINS = 60_000  # a millisecond or two: longer than Python takes between steps
+
+
+@inline
+def _call(row: int, first: int, end: int) -> None:
+    at = row + 8 * ARGUMENTS
+    # Every kernel gets all 13 words. C's calling conventions let it ignore those it does not declare.
+    words = (get_long(at), get_long(at + 8), get_long(at + 16), get_long(at + 24), get_long(at + 32))
+    more = (get_long(at + 40), get_long(at + 48), get_long(at + 56), get_long(at + 64), get_long(at + 72))
+    rest = (get_long(at + 80), get_long(at + 88), get_long(at + 96))
+    for chunk in range(first, end):
+        invoke(get_long(row + 8 * KERNEL), (chunk,) + words + more + rest)  # noqa: RUF005
+
+
+@inline
+def _open(state: int, row: int) -> None:
+    """Deal out the first row, from this one on, that has chunks to share."""
+    threads = peek(state + THREADS)
+    while row < peek(state + END) and not peek(state + STOP):
+        chunks = get_int(get_long(row + 8 * COUNT), 0) * get_long(row + 8 * TIMES)
+        if chunks > 1:
+            publish(state + ROW, row)
+            publish(state + UNFINISHED, chunks)
+            for thread in range(threads):
+                first, end = chunks * thread // threads, chunks * (thread + 1) // threads
+                publish(state + RUNS + thread * RUN_BYTES, end << 32 | first)
+            return
+        _call(row, 0, chunks)
+        row += ROW_BYTES
+    publish(state + RUNNING, 0)
+
+
+@inline
+def _claim(state: int, me: int, steal: bool) -> tuple[int, int]:
+    """Take chunks. The row cannot change until they are reported done, so it is read afterwards."""
+    threads = peek(state + THREADS)
+    for offset in range(threads if steal else 1):
+        at = state + RUNS + (me + offset) % threads * RUN_BYTES
+        run = peek(at)
+        while (run & LOW) < run >> 32:
+            first, end = run & LOW, run >> 32
+            if offset == 0:
+                if swap_if(at, run, run + 1):
+                    return first, first + 1
+            else:
+                taken = (end - first + 3) // 4
+                if swap_if(at, run, run - (taken << 32)):
+                    return end - taken, end
+            run = peek(at)
+    return 0, 0
+
+
+@native
+def _work(state: int, me: int, first_row: int) -> None:
+    """The leader starts at `first_row` and returns at the end. The others return after idling a while."""
+    if first_row:
+        publish(state + RUNNING, 1)
+        _open(state, first_row)
+    done = spins = idle = 0
+    while True:
+        first, end = _claim(state, me, done == 0)
+        if first < end:
+            if not peek(state + STOP):
+                _call(peek(state + ROW), first, end)
+            done, spins, idle = done + end - first, 0, 0
+        elif done:
+            if fetch_add(state + UNFINISHED, -done) == done:
+                _open(state, peek(state + ROW) + ROW_BYTES)
+            done = 0
+        else:
+            spins, idle = spins + 1, 0 if peek(state + RUNNING) else idle + 1
+            if idle > (0 if first_row or peek(state + CLOSED) else IDLE_SPINS):
+                return
+            pause()
+            if spins % SPINS_PER_YIELD == 0:  # the thread that is awaited may need this core
+                invoke(peek(state + YIELD), (0,))
+
+
+class Workers:
+    def __init__(self, threads: int) -> None:
+        self._state = system.allocate(RUNS + threads * RUN_BYTES).view(np.int64)
+        self._state[[THREADS // 8, YIELD // 8]] = threads, system.yield_function()
+        self._address = self._state.ctypes.data
+        self.stop = self._state[STOP // 8 :][:1]  # a kernel or a thread sets this to end a replay early
+        self._alarms = [threading.Event() for _ in range(1, threads)]
+        self._threads = [
+            threading.Thread(target=self._help, args=(me,), daemon=True) for me in range(1, threads)
+        ]
+        self._stand_in = ThreadPoolExecutor(1)
+        self.run(np.zeros((1, ROW_WORDS), np.int64)[:0])  # compile now, and on one thread
+        for thread in self._threads:
+            thread.start()
+
+    def run(self, rows: np.ndarray, long: bool = False) -> int:
+        """Replay rows of a linked table. Returns the value of `stop`, which is 0 if they all ran.
+
+        Python handles no signal inside native code, so for a `long` replay another thread takes
+        this one's place and Ctrl-C can stop it.
+        """
+        first = rows.ctypes.data
+        self._state[END // 8], self.stop[0] = first + rows.nbytes, 0
+        for alarm in self._alarms:
+            alarm.set()
+        if long:
+            replay = self._stand_in.submit(_work, self._address, 0, first)
+            try:
+                replay.result()
+            except BaseException:
+                self.stop[0] = 1
+                replay.result()
+                raise
+        else:
+            _work(self._address, 0, first)
+        return int(self.stop[0])
+
+    def _help(self, me: int) -> None:
+        alarm = self._alarms[me - 1]
+        while not self._state[CLOSED // 8]:
+            alarm.wait()
+            alarm.clear()
+            _work(self._address, me, 0)
+
+    def close(self) -> None:
+        self._state[CLOSED // 8] = 1
+        for alarm, thread in zip(self._alarms, self._threads, strict=True):
+            alarm.set()
+            thread.join()
+        self._stand_in.shutdown()
