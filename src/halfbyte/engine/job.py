@@ -10,6 +10,8 @@ import numpy as np
 from halfbyte.backends.interface import MAX_LOGPROBS, Sampled
 from halfbyte.errors import InputError
 
+Finish = Literal["stop", "length", "error"]
+
 
 @dataclass(frozen=True)
 class Sampling:
@@ -85,5 +87,5 @@ class Update:
     cached: int  # prompt tokens that came from the prefix cache
     read: int  # prompt tokens done so far, the cached ones included
     sampled: Sampled | None = None  # a stop token is reported too
-    finish: Literal["stop", "length", "error"] | None = None
+    finish: Finish | None = None
     error: Exception | None = None

@@ -1,0 +1,237 @@
+"""The step loop: schedule, run the model, sample, and report."""
+
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+
+import numpy as np
+
+from halfbyte.backends.interface import Backend, Sampled
+from halfbyte.engine.job import Job, Update
+from halfbyte.engine.scheduler import Batch, Scheduler
+from halfbyte.engine.sequence import Sequence
+from halfbyte.engine.speculation import MOST_SEQUENCES, Lookup, Speculation
+from halfbyte.errors import ContextError, InputError, ModelError
+from halfbyte.model.step import FULL
+
+
+class Engine:
+    """Runs jobs on a back end, many at once. Only `stream` and `logits` may be shared between threads."""
+
+    def __init__(self, backend: Backend, speculate: bool = True) -> None:
+        self.backend, self.scheduler = backend, Scheduler(backend)
+        self.speculation = Speculation(backend.config, Lookup()) if speculate else None
+        self._sequences: dict[Job, Sequence] = {}
+        self._updates: list[Update] = []
+        self._sampling: tuple[list[Sequence], Callable[[], list[Sampled]]] | None = None  # not yet read
+        self._lock = threading.Lock()
+        self._mail: dict[Job, deque[Update]] = {}
+        self._abandoned: deque[Job] = deque()
+        self._closed = False
+
+    def submit(self, job: Job) -> None:
+        """Queue a job. Raises InputError or ContextError if it cannot run."""
+        prompt, ctx_size = self._checked(job.prompt, "the prompt"), self.backend.capacity.ctx_size
+        if not len(prompt):
+            raise InputError("the prompt is empty")
+        if job.max_tokens is not None and not (
+            isinstance(job.max_tokens, int | np.integer) and job.max_tokens >= 0
+        ):
+            raise InputError(f"max_tokens must be a whole number, 0 or more, not {job.max_tokens!r}")
+        if len(prompt) + (job.max_tokens != 0) > ctx_size:
+            raise ContextError(len(prompt), ctx_size)
+        self._checked(job.sampling.logit_bias, "logit_bias")
+        self._sequences[job] = Sequence(job, prompt, ctx_size)
+        self.scheduler.waiting.append(self._sequences[job])
+
+    def cancel(self, job: Job) -> None:
+        """Drop a job wherever it is, keeping its prefix cached. It gets no more updates."""
+        if sequence := self._sequences.pop(job, None):
+            sequence.ended = True
+            self.scheduler.remove(sequence)
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._sequences)
+
+    def load(self) -> tuple[int, int, float]:
+        """Jobs running, jobs waiting, and the share of the KV cache in use."""
+        scheduler = self.scheduler
+        return (
+            len(scheduler.running),
+            len(scheduler.waiting),
+            scheduler.pages_in_use() / scheduler.pages.sizes[FULL],
+        )
+
+    def step(self) -> list[Update]:
+        """Run one step over the jobs that fit."""
+        self._draft()
+        started = time.perf_counter()
+        batch = self.scheduler.next_batch()
+        drafted = any(sequence.draft for sequence, _ in batch)
+        decoding = all(sequence.pending == 1 for sequence, _ in batch)
+        # A step that neither waits for the last one nor for itself says nothing about the cost of one.
+        timed = decoding and (drafted or self._sampling or not self.backend.runs_ahead)
+        if batch:
+            self.backend.forward([span for _, span in batch])
+        self._read_tokens()  # the last step's, on a back end that runs ahead
+        self._sample(self._advance(batch), wait=drafted or not self.backend.runs_ahead)
+        if self.speculation and batch and timed:
+            tokens = sum(len(span.tokens) for _, span in batch)
+            self.speculation.observe(tokens, drafted, time.perf_counter() - started)
+        updates, self._updates = self._updates, []
+        return updates
+
+    def stream(self, job: Job) -> Iterator[Update]:
+        """Submit a job and yield its updates. Streams may be interleaved or used from several threads."""
+        return self._stream(job, lambda sequence: None)
+
+    def logits(self, tokens: Iterable[int]) -> np.ndarray:
+        """Float32 [tokens, vocabulary]. Nothing comes from the prefix cache."""
+        rows: list[np.ndarray] = []
+
+        def keep_logits(sequence: Sequence) -> None:
+            sequence.logits = np.empty((sequence.length, self.backend.config.vocab_size), np.float32)
+            rows.append(sequence.logits)
+
+        deque(self._stream(Job(list(tokens), max_tokens=0, cache_prompt=False), keep_logits), maxlen=0)
+        return rows[0]
+
+    def close(self) -> None:
+        with self._lock:
+            if not self._closed:
+                self._closed = True
+                self.backend.close()
+
+    def _stream(self, job: Job, prepare: Callable[[Sequence], None]) -> Iterator[Update]:
+        mail: deque[Update] = deque()
+        with self._lock:
+            self.submit(job)
+            prepare(self._sequences[job])
+            self._mail[job] = mail
+        try:
+            while True:
+                while not mail:
+                    self._step_for(mail)
+                update = mail.popleft()
+                yield update
+                if update.error:
+                    raise update.error
+                if update.finish:
+                    return
+        finally:
+            self._abandoned.append(job)  # the garbage collector can get here in the middle of a step
+
+    def _step_for(self, mail: deque[Update]) -> None:
+        with self._lock:
+            if self._closed:
+                raise InputError("the model has been closed")
+            while self._abandoned:
+                self.cancel(self._abandoned[0])
+                del self._mail[self._abandoned.popleft()]
+            for update in [] if mail else self.step():
+                self._mail.get(update.job, deque()).append(update)
+
+    def _checked(self, tokens: Iterable[int], what: str) -> np.ndarray:
+        array, size = np.array(list(tokens)), self.backend.config.vocab_size
+        if array.size and (array.ndim != 1 or array.dtype.kind not in "iu"):
+            raise InputError(f"{what} must hold token ids: whole numbers from 0 to {size - 1}")
+        if len(wrong := array[(array < 0) | (array >= size)]):
+            raise InputError(f"{what} has the token id {wrong[0]}, outside the vocabulary of {size}")
+        return array.astype(np.int32)
+
+    def _draft(self) -> None:
+        """Give each decoding sequence the tokens to check along with its own."""
+        self._propose()
+        if self._sampling and any(sequence.draft for sequence in self.scheduler.running):
+            self._read_tokens()  # a draft has to follow on from the token that is still on the device
+            self._propose()
+
+    def _propose(self) -> None:
+        running, capacity = self.scheduler.running, self.backend.capacity
+        spare, tokens = capacity.outputs - capacity.sequences * bool(self.scheduler.waiting), len(running)
+        speculation = self.speculation if len(running) <= MOST_SEQUENCES else None
+        for sequence in list(running):
+            sequence.draft = []
+            room = min(spare - tokens, sequence.limit - sequence.length - 1)
+            if sequence.pending != 1 or room < 1:
+                continue
+            try:
+                draft = sequence.job.constraint.forced()[:room] if sequence.job.constraint else []
+            except Exception as error:
+                self._fail(sequence, error)
+                continue
+            sequence.draft = draft or (speculation.draft(sequence, tokens - 1, room) if speculation else [])
+            tokens += len(sequence.draft)
+
+    def _advance(self, batch: Batch) -> dict[Sequence, int]:
+        """Account for a forward pass. Returns the sequences to sample, each with its first row of logits."""
+        rows, row = {}, 0
+        for sequence, span in batch:
+            row += span.outputs
+            if sequence.ended:
+                continue
+            end = span.start + len(span.tokens)
+            if sequence.logits is not None:
+                sequence.logits[span.start : end] = self.backend.logits()[row - span.outputs : row]
+            self.scheduler.advance(sequence, min(end, sequence.length))
+            if sequence.pending:
+                self._updates.append(sequence.update())
+            elif sequence.wants_token:
+                rows[sequence] = row - span.outputs
+            else:
+                self._report(sequence.update(finish="length"))
+        return rows
+
+    def _sample(self, rows: dict[Sequence, int], wait: bool) -> None:
+        while rows:
+            draws = {}
+            for sequence, row in rows.items():
+                try:
+                    draws[sequence] = sequence.draw(row)
+                except Exception as error:
+                    self._fail(sequence, error)
+            if draws:
+                self._sampling = list(draws), self.backend.sample(list(draws.values()))
+            for index, sequence in enumerate(draws):
+                sequence.awaited = index
+            if not wait:
+                return
+            self._read_tokens()
+            # Where the draw agrees with the draft, the next row of logits is good too.
+            rows = {
+                s: rows[s] + 1 for s in draws if not s.ended and s.draft and s.draft.pop(0) == s.tokens[-1]
+            }
+            for sequence in rows:
+                self.scheduler.advance(sequence, sequence.length)
+
+    def _read_tokens(self) -> None:
+        if not self._sampling:
+            return
+        sequences, results = self._sampling[0], self._sampling[1]()
+        self._sampling = None
+        for sequence, sampled in zip(sequences, results, strict=True):
+            sequence.awaited = None
+            if sequence.ended:
+                continue
+            try:
+                if sampled.token < 0:
+                    raise _no_token(sequence.job)
+                self._report(sequence.update(sampled, sequence.append(sampled.token)))
+            except Exception as error:
+                self._fail(sequence, error)
+
+    def _fail(self, sequence: Sequence, error: Exception) -> None:
+        self._report(sequence.update(finish="error", error=error))
+
+    def _report(self, update: Update) -> None:
+        self._updates.append(update)
+        if update.finish:
+            self.cancel(update.job)
+
+
+def _no_token(job: Job) -> Exception:
+    if -np.inf in job.sampling.logit_bias.values():
+        return InputError("logit_bias bans every token that could come next")
+    return ModelError("the model's logits are not numbers: its file is probably damaged")

@@ -1,0 +1,173 @@
+"""Decide what each step holds, and find it pages.
+
+Sequences that are decoding always get their token. Prompts are read in chunks beside them. When the
+cache is full, old prefixes go first, and then the newest sequence goes back to the queue.
+"""
+
+from collections import deque
+
+import numpy as np
+
+from halfbyte.backends.interface import Backend
+from halfbyte.engine.pages import NO_PAGE, Pages, pages_for
+from halfbyte.engine.prefixes import Match, Prefixes, common_length
+from halfbyte.engine.sequence import Sequence
+from halfbyte.model.step import FULL, PAGE, SLIDING, Span
+
+WORTH_WAITING_FOR = 256  # tokens of a prompt that another sequence is about to compute
+FIRST_BOUNDARIES, LAST_BOUNDARIES = 3, 32  # so that one long conversation cannot flush all the others
+
+Batch = list[tuple[Sequence, Span]]
+
+
+class Scheduler:
+    def __init__(self, backend: Backend) -> None:
+        self._backend, self._capacity = backend, backend.capacity
+        self.pages = Pages(backend.capacity.pages, backend.config.window)
+        self.prefixes = Prefixes(self.pages)
+        self.waiting: deque[Sequence] = deque()
+        self.running: list[Sequence] = []  # the oldest first
+        self._full = False  # nothing more fits until a sequence leaves
+
+    def next_batch(self) -> Batch:
+        self._admit()
+        counts = self._share_tokens()
+        batch: Batch = []
+        for sequence in list(self.running):
+            count = counts.get(sequence, 0)
+            while (
+                count and sequence in self.running and not self._extend(sequence, sequence.computed + count)
+            ):
+                self._preempt(self.running[-1])
+            if count and sequence in self.running:
+                batch.append((sequence, _span(sequence, count)))
+        return batch
+
+    def advance(self, sequence: Sequence, computed: int) -> None:
+        """Note that the cache now holds this many of the sequence's tokens."""
+        before, sequence.computed = sequence.computed, computed
+        if before < sequence.prompt_length:
+            for mark in sorted(mark for mark in sequence.marks if before < mark <= computed):
+                self.prefixes.save(sequence.tokens[:mark], sequence.table)
+        if (first := self.pages.first_in_window(computed)) and sequence.table[SLIDING, first - 1] != NO_PAGE:
+            self.pages.release_from(SLIDING, sequence.table[SLIDING, :first])
+
+    def remove(self, sequence: Sequence) -> None:
+        self._full = False
+        if sequence not in self.running:
+            self.waiting.remove(sequence)
+            return
+        self.running.remove(sequence)
+        if sequence.computed and sequence.job.cache_prompt:
+            self.prefixes.save(sequence.tokens[: sequence.computed], sequence.table)
+        self.pages.release(sequence.table)
+        sequence.computed, sequence.draft = 0, []
+
+    def pages_in_use(self, *more: np.ndarray) -> int:
+        """Full pages that running sequences hold, and any in the rows given."""
+        rows = np.concatenate([[NO_PAGE], *more, *(sequence.table[FULL] for sequence in self.running)])
+        return len(np.unique(rows)) - 1
+
+    def _preempt(self, sequence: Sequence) -> None:
+        self.remove(sequence)
+        self.waiting.appendleft(sequence)
+        self._full = bool(self.running)
+
+    def _admit(self) -> None:
+        for sequence in list(self.waiting):
+            if self._full or len(self.running) == self._capacity.sequences:
+                return
+            if self._shares_work(sequence):
+                continue
+            # The last token always runs: its logits are not cached.
+            match = self.prefixes.find(sequence.tokens[:-1]) if sequence.job.cache_prompt else Match()
+            self._full = bool(self.running) and not self._fits(sequence, match)
+            if not self._full:
+                self.waiting.remove(sequence)
+                self._resume(sequence, match)
+                self.running.append(sequence)
+
+    def _shares_work(self, sequence: Sequence) -> bool:
+        """Is another sequence still reading a long prefix of this one? Then it leaves a snapshot there."""
+        for other in self.running:
+            if other.computed < other.prompt_length and other.job.cache_prompt and sequence.job.cache_prompt:
+                common = common_length(other.tokens[: other.prompt_length], sequence.tokens[:-1])
+                if common > other.computed + (0 if common in other.marks else WORTH_WAITING_FOR):
+                    other.marks.add(common)
+                    return True
+        return False
+
+    def _fits(self, sequence: Sequence, match: Match) -> bool:
+        shared = (
+            match.snapshot.table[FULL, : match.length // PAGE] if match.snapshot else np.zeros(0, np.int32)
+        )
+        promised = sum(pages_for(other.length) - pages_for(other.computed) for other in self.running)
+        own = pages_for(sequence.length) - len(shared) + 1  # while a page is copied, both are held
+        return self.pages_in_use(shared) + promised + own <= self.pages.sizes[FULL]
+
+    def _resume(self, sequence: Sequence, match: Match) -> None:
+        if sequence.cached is None:
+            sequence.cached = match.length
+        if sequence.job.cache_prompt:
+            sequence.marks = {sequence.prompt_length, *(_marks(sequence, match) if self.pages.window else ())}
+        if not match.snapshot:
+            return
+        sequence.computed = match.length
+        sequence.table[:, : pages_for(match.length)] = self.pages.share(match.snapshot.table, match.length)
+        if match.length % PAGE:  # the last page is about to be written, so it has to be a copy
+            for pool in self.pages.pools:
+                entry, page = sequence.table[pool, match.length // PAGE :][:1], self._take(pool)
+                assert page != NO_PAGE
+                self._backend.copy_page(pool, int(entry[0]), page)
+                self.pages.release_from(pool, entry)
+                entry[0] = page
+
+    def _share_tokens(self) -> dict[Sequence, int]:
+        active = [s for s in self.running if s.wants_token or s.awaited is None]
+        counts = {s: 1 + len(s.draft) for s in active if s.pending == 1 and s.logits is None}
+        reading = [s for s in active if s not in counts]
+        room = self._capacity.tokens - sum(counts.values())
+        if counts:  # smaller chunks, so that answers keep streaming
+            room = min(room, max(PAGE, self._capacity.tokens // 8))
+        outputs = self._capacity.outputs - sum(counts.values()) - len(reading)
+        # Short prompts go first, but the oldest always moves.
+        kept = min(reading[0].pending, room // 4) if reading else 0
+        for sequence in sorted(reading, key=lambda s: s.pending):
+            kept = 0 if sequence is reading[0] else kept
+            counts[sequence] = min(sequence.pending, room - kept)
+            if sequence.logits is not None:
+                counts[sequence], outputs = min(counts[sequence], outputs + 1), 0
+            room -= counts[sequence]
+        return counts
+
+    def _extend(self, sequence: Sequence, length: int) -> bool:
+        for pool in self.pages.pools:
+            for index in range(sequence.computed // PAGE, pages_for(length)):
+                if sequence.table[pool, index] == NO_PAGE:
+                    sequence.table[pool, index] = page = self._take(pool)
+                    if page == NO_PAGE:
+                        return False
+        return True
+
+    def _take(self, pool: int) -> int:
+        while not self.pages.free(pool):
+            if not self.prefixes.evict():
+                return NO_PAGE
+        return self.pages.take(pool)
+
+
+def _span(sequence: Sequence, count: int) -> Span:
+    start = sequence.computed
+    tokens = sequence.tokens[start : start + count].tolist()
+    if count >= sequence.pending:
+        tokens += sequence.draft if sequence.awaited is None else [-1 - sequence.awaited]
+    outputs = count if sequence.logits is not None else max(0, count - sequence.pending + 1)
+    return Span(tokens, start, outputs, sequence.table[:, : pages_for(start + count)])
+
+
+def _marks(sequence: Sequence, match: Match) -> list[int]:
+    """Where a later prompt is likely to branch off."""
+    boundaries = sorted(sequence.job.boundaries)
+    # At doubling distances from the end, so that any change costs about twice the tokens after it.
+    doubling = [sequence.prompt_length - (PAGE << power) for power in range(12)]
+    return [*boundaries[:FIRST_BOUNDARIES], *boundaries[-LAST_BOUNDARIES:], *doubling, match.common]
