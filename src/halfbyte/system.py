@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import mmap
 import os
+import platform
 import sys
 import threading
 
@@ -51,3 +52,11 @@ def read_at(descriptor: int, buffer: memoryview, offset: int) -> int:
     with _seek_lock, open(descriptor, "rb", buffering=0, closefd=False) as file:
         file.seek(offset)
         return file.readinto(buffer)
+
+
+def processor_name() -> str:
+    with contextlib.suppress(OSError), open("/proc/cpuinfo") as lines:
+        for line in lines:
+            if line.startswith("model name"):
+                return line.partition(":")[2].strip()
+    return platform.processor() or platform.machine()

@@ -1,6 +1,7 @@
 """The `halfbyte` command. Each subcommand is a module, imported only when it runs."""
 
 import importlib
+import io
 import signal
 import sys
 from typing import NoReturn
@@ -24,7 +25,7 @@ _COMMANDS = {
     "bench": "Measure speed, as llama-bench does.",
     "check": "Test this computer's GPU against the CPU.",
 }
-_ALIASES = {"ls": "list", "start": "serve"}
+_MODULES = {name: name for name in _COMMANDS} | {"list": "ls", "ls": "ls", "start": "serve"}
 
 
 class _Commands(click.Group):
@@ -32,8 +33,7 @@ class _Commands(click.Group):
         return list(_COMMANDS)
 
     def get_command(self, ctx: click.Context, name: str) -> click.Command | None:
-        name = _ALIASES.get(name, name)
-        return importlib.import_module(f"halfbyte.cli.{name}").command if name in _COMMANDS else None
+        return importlib.import_module(f"halfbyte.cli.{_MODULES[name]}").command if name in _MODULES else None
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         with formatter.section("Commands"):
@@ -57,6 +57,10 @@ def main() -> None:
     serving = sys.argv[1:2] in (["serve"], ["start"])
     if not serving and signal.getsignal(signal.SIGINT) is signal.default_int_handler:
         signal.signal(signal.SIGINT, signal.SIG_DFL)
+    if isinstance(
+        sys.stdout, io.TextIOWrapper
+    ):  # Windows gives a pipe a code page that lacks most of Unicode
+        sys.stdout.reconfigure(encoding="utf-8")
     try:
         sys.exit(group.main(prog_name="halfbyte", standalone_mode=False))
     except click.exceptions.NoArgsIsHelpError as error:

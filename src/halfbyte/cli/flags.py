@@ -156,7 +156,7 @@ def gather(flags: Sequence[Flag], fold: Callback, **settings: Any) -> Callable[[
             return callback(**arguments | fold(given, arguments))
 
         for flag in reversed(flags):
-            folded = flag.option(**settings)(folded)  # type: ignore[assignment]
+            folded = flag.option(**settings)(folded)
         return folded
 
     return decorate

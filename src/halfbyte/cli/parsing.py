@@ -57,8 +57,8 @@ class Command(click.Command):
                 if value is not None and own[flag].is_flag:
                     raise click.UsageError(f"{flag} takes no value.")
                 if value is None and isinstance(switch := own[flag].type, Switch):
-                    given = args and args[0].lower().split(",")[0] in switch.words
-                    value = args.popleft() if given else "on"
+                    follows = args and args[0].lower().split(",")[0] in switch.words
+                    value = args.popleft() if follows else "on"
                 elif value is None and not own[flag].is_flag:
                     value = _value_of(flag, args)
                 yield from (flag,) if value is None else (flag, value)

@@ -32,10 +32,16 @@ def announced(url: str) -> Iterator[None]:
             path.unlink()
 
 
+def chosen() -> str | None:
+    """The server that the user has named, which may be on another computer."""
+    host = os.environ.get("HALFBYTE_HOST", "").strip().rstrip("/")
+    return f"http://{host}" if host and "://" not in host else host or None
+
+
 def running() -> list[str]:
-    """The address in $HALFBYTE_HOST, or else those of the servers that are up."""
-    if host := os.environ.get("HALFBYTE_HOST"):
-        return [(host if "://" in host else f"http://{host}").rstrip("/")]
+    """The addresses of the servers that are up."""
+    if url := chosen():
+        return [url]
     urls = []
     for path in sorted(_folder().glob("*.json")):
         with contextlib.suppress(OSError, ValueError, KeyError, psutil.Error):

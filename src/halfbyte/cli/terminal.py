@@ -11,6 +11,14 @@ from halfbyte.sizes import format_size
 
 # Control characters but for tab and newline, and the halves of surrogate pairs that file names can hold.
 _UNSAFE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+_UNITS = (
+    ("year", 31536000),
+    ("month", 2592000),
+    ("day", 86400),
+    ("hour", 3600),
+    ("minute", 60),
+    ("second", 1),
+)
 _CLEAR_LINE = "\r\x1b[K"
 
 
@@ -23,10 +31,21 @@ def is_terminal(stream: object) -> bool:
     return bool(getattr(stream, "isatty", bool)()) and os.environ.get("TERM") != "dumb"
 
 
+def dim(text: str) -> str:
+    """For stderr."""
+    return f"\x1b[2m{text}\x1b[0m" if is_terminal(sys.stderr) and not os.environ.get("NO_COLOR") else text
+
+
 def note(text: str) -> None:
     """A line for the user that is no part of the command's output."""
     progress.clear()
     print(printable(text), file=sys.stderr, flush=True)
+
+
+def format_duration(seconds: float) -> str:
+    unit, length = next((pair for pair in _UNITS if seconds >= pair[1]), _UNITS[-1])
+    count = max(0, int(seconds // length))
+    return f"{count} {unit}{'s' * (count != 1)}"
 
 
 def print_table(rows: Sequence[Sequence[str]], indent: str = "") -> None:
@@ -41,7 +60,7 @@ class _ProgressLine:
 
     def __init__(self) -> None:
         self._task, self._drawn = "", False
-        self._began = self._shown = self._first = 0.0
+        self._began = self._due = self._first = 0.0
 
     def __call__(self, task: str, done: int, total: int) -> None:
         now, live = time.monotonic(), is_terminal(sys.stderr)
@@ -51,9 +70,10 @@ class _ProgressLine:
             return
         if task != self._task:
             self._task, self._began, self._first = task, now, done
-        elif now - self._shown < (0.1 if live else 10):
+            self._due = now if live else now + 1  # a log is spared work that is over at once
+        if now < self._due:
             return
-        self._shown = now
+        self._due = now + (0.1 if live else 10)
         line = printable(self._describe(done, total, now - self._began, live))
         if live:
             sys.stderr.write(_CLEAR_LINE + line[: shutil.get_terminal_size().columns - 1])

@@ -1,0 +1,37 @@
+"""`halfbyte ps`."""
+
+import time
+from datetime import datetime
+from typing import Any
+
+from halfbyte.cli import flags
+from halfbyte.cli.client import Server
+from halfbyte.cli.terminal import format_duration, print_table
+from halfbyte.sizes import format_size
+
+_FOREVER = 20 * 365 * 86400
+
+
+@flags.command
+def command() -> None:
+    """List the models that running servers have loaded."""
+    rows = [["NAME", "ID", "SIZE", "PROCESSOR", "CONTEXT", "UNTIL", "SERVER"]]
+    for server in Server.all():
+        for model in server.call("/api/ps")["models"]:
+            name, size, context = model["name"], format_size(model["size"]), str(model["context_length"])
+            rows.append(
+                [name, model["digest"][:12], size, _processor(model), context, _until(model), server.url]
+            )
+    print_table(rows)
+
+
+def _processor(model: dict[str, Any]) -> str:
+    on_card = round(100 * model["size_vram"] / max(model["size"], 1))
+    return {0: "100% CPU", 100: "100% GPU"}.get(on_card, f"{100 - on_card}%/{on_card}% CPU/GPU")
+
+
+def _until(model: dict[str, Any]) -> str:
+    left = datetime.fromisoformat(model["expires_at"]).timestamp() - time.time()
+    return (
+        "Forever" if left > _FOREVER else f"{format_duration(left)} from now" if left > 0 else "Stopping..."
+    )
