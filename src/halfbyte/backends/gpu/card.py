@@ -1,0 +1,135 @@
+"""One card: its properties, launching kernels on it, and the memory that it can reach."""
+
+import sys
+from collections.abc import Callable, Hashable, Iterator
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+import triton
+
+from halfbyte.backends.gpu.tiles import (
+    FEW_TOKENS,
+    VECTOR_TOKENS,
+    Target,
+    Tile,
+    choose_tiles,
+    interpreter_tiles,
+)
+from halfbyte.errors import DeviceError
+from halfbyte.progress import Progress
+
+
+class Card:
+    """PyTorch's current card or, under TRITON_INTERPRET=1, the interpreter in its place."""
+
+    def __init__(self) -> None:
+        self.interpreted = triton.knobs.runtime.interpret
+        self._compiling = False
+        self._graphs: dict[Hashable, torch.cuda.CUDAGraph] = {}
+        self._pinned: list[np.ndarray] = []
+        if self.interpreted:
+            self.device, self.target = torch.device("cpu"), Target(0, False)
+            self.processors, self.shared_bytes, self.tiles = 1, sys.maxsize, interpreter_tiles()
+        else:
+            self.device, self.processors, self.shared_bytes = self._properties()
+            target = triton.runtime.driver.active.get_current_target()
+            arch = target.arch if target.backend == "cuda" else 0
+            self.target = Target(arch, arch >= 80 or target.backend == "hip")
+            self.tiles = choose_tiles(self.target, self.shared_bytes)
+        self.overlap = self.target.arch >= 90  # programmatic dependent launch
+        self.programs = 4 * self.processors  # enough to keep the memory busy
+        self.split_routing = VECTOR_TOKENS if self.interpreted else FEW_TOKENS
+
+    def _properties(self) -> tuple[torch.device, int, int]:
+        """The device, its number of processors, and the shared memory that a program may have."""
+        if not torch.cuda.is_available():
+            raise DeviceError("PyTorch finds no usable GPU; use --device cpu to run without one")
+        index = torch.cuda.current_device()
+        found = triton.runtime.driver.active.utils.get_device_properties(index)
+        return torch.device("cuda", index), found["multiprocessor_count"], found["max_shared_mem"]
+
+    def launch(self, kernel: Any, grid: tuple[int, ...], tile: Tile, *args: object) -> None:
+        """Queue a kernel, whose last two parameters are TILE and CARD."""
+        if self.interpreted:
+            with np.errstate(all="ignore"):  # masked lanes hold anything
+                kernel[grid](*args, tile, self.target)
+            return
+        options = {"num_warps": tile.warps, "num_stages": tile.stages}
+        if self.overlap:
+            options["launch_pdl"] = True
+        kernel.run(*args, tile, self.target, grid=grid, warmup=self._compiling, **options)
+
+    @contextmanager
+    def compiling(self, threads: int, progress: Progress) -> Iterator[None]:
+        """Inside, launches run nothing. They compile their kernels, or find them in Triton's cache."""
+        with ThreadPoolExecutor(threads) as pool, triton.AsyncCompileMode(pool) as mode:
+            self._compiling = True
+            try:
+                yield
+                for done, _ in enumerate(as_completed(mode.raw_futures), 1):
+                    progress("Preparing GPU kernels", done, len(mode.raw_futures))
+            finally:
+                self._compiling = False
+
+    def replay(self, key: Hashable, work: Callable[[], object]) -> None:
+        """Queue `work`, which must launch the same kernels whenever the key is the same."""
+        if key in self._graphs:
+            self._graphs[key].replay()
+            return
+        work()
+        if self.interpreted or self._compiling:
+            return
+        graph = torch.cuda.CUDAGraph()
+        # Not `torch.cuda.graph`, which would first wait for the card and collect garbage.
+        with torch.cuda.stream(torch.cuda.Stream(self.device)):
+            graph.capture_begin(capture_error_mode="thread_local")
+            try:
+                work()
+            finally:
+                graph.capture_end()
+        self._graphs[key] = graph
+
+    def send(self, values: np.ndarray, target: torch.Tensor | None = None) -> torch.Tensor:
+        """Queue a copy to the card, into the start of `target` if given. `values` is free at once."""
+        source = torch.from_numpy(values)
+        if not self.interpreted:
+            # Not `pin_memory`, whose copy may wake a pool of threads.
+            source = torch.empty(source.shape, dtype=source.dtype, pin_memory=True)
+            source.numpy()[...] = values
+        target = torch.empty_like(source, device=self.device) if target is None else target[: len(values)]
+        return target.copy_(source, non_blocking=True)
+
+    def fetch(self, *tensors: torch.Tensor) -> Callable[[], list[np.ndarray]]:
+        """Queue copies from the card. The function returned waits for them and for nothing later."""
+        copies = [tensor.to("cpu", non_blocking=True, copy=True) for tensor in tensors]
+        done = None if self.interpreted else torch.cuda.current_stream(self.device).record_event()
+
+        def wait() -> list[np.ndarray]:
+            if done is not None:
+                done.synchronize()
+            return [copy.numpy() for copy in copies]
+
+        return wait
+
+    def pin(self, memory: np.ndarray) -> torch.Tensor:
+        """Let kernels read RAM in place. PyTorch's own pinned memory comes only in powers of two."""
+        if not self.interpreted:
+            if code := int(torch.cuda.cudart().cudaHostRegister(memory.ctypes.data, memory.nbytes, 0)):
+                raise DeviceError(
+                    f"the GPU driver would not pin {memory.nbytes / 1e9:.1f} GB of RAM (error {code})"
+                )
+            self._pinned.append(memory)
+        return torch.from_numpy(memory)
+
+    def synchronize(self) -> None:
+        if not self.interpreted:
+            torch.cuda.synchronize(self.device)
+
+    def close(self) -> None:
+        self.synchronize()
+        self._graphs.clear()
+        while self._pinned:
+            torch.cuda.cudart().cudaHostUnregister(self._pinned.pop().ctypes.data)

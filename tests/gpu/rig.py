@@ -1,0 +1,60 @@
+"""Back ends for tests: on the card if there is one, and otherwise in Triton's interpreter."""
+
+import numpy as np
+import torch
+from triton.runtime import interpreter
+
+from halfbyte.backends.gpu.backend import GpuBackend
+from halfbyte.model.step import Capacity, Span
+
+HAS_CARD = torch.cuda.is_available()
+_call, _called = interpreter.InterpretedFunction.__call__, set()
+
+
+def _call_quickly(self, *args, **kwargs):
+    """The interpreter patches the language at each call of a device function, though once is enough."""
+    if self.fn in _called:
+        return self.rewrite()(*args, **kwargs)
+    _called.add(self.fn)
+    return _call(self, *args, **kwargs)
+
+
+interpreter.InterpretedFunction.__call__ = _call_quickly
+
+
+def start(weights, ctx_size=512, tokens=320, sequences=4, cache="f16"):
+    """A back end whose cache and scratch hold NaN, so that a read of anything unwritten shows."""
+    pages = sequences * -(-ctx_size // 64) + 1
+    capacity = Capacity(ctx_size, tokens, sequences, tokens, (pages, pages), cache, cache)
+    backend = GpuBackend(weights, capacity, threads=1)
+    for memory in (*backend.scratch.pools, *map(backend.scratch.buffers.get, ("normed", "inner", "outer"))):
+        memory.fill_(255)
+    return backend
+
+
+def span(backend, sequence, tokens, start=0, outputs=1):
+    """Sequences get pages that are interleaved, backwards, and different in the two pools."""
+    capacity = backend.capacity
+    pages = np.arange(capacity.table_length)[::-1] * capacity.sequences + sequence
+    table = np.stack([pages, pages + 1]).astype(np.int32)
+    table[1, : max(start - backend.config.window + 1, 0) // 64] = -1
+    return Span(tokens, start, outputs, table)
+
+
+def begin(backend, spans):
+    """Start a step, for a test to go on with one operation at a time."""
+    backend.begin(spans)
+    return backend.ops.embed(backend.weights.embedding)
+
+
+def put(buffer, values):
+    buffer[: values.size] = torch.from_numpy(values.astype(np.float32).ravel())
+
+
+def take(buffer, *shape):
+    return buffer[: np.prod(shape)].reshape(shape).cpu().double().numpy()
+
+
+def error(actual, expected):
+    """The worst row's distance, relative to its length."""
+    return (np.linalg.norm(actual - expected, axis=-1) / np.linalg.norm(expected, axis=-1)).max()

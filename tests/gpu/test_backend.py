@@ -1,0 +1,76 @@
+"""Whole steps."""
+
+import numpy as np
+import pytest
+
+from halfbyte.backends.gpu import footprint
+from halfbyte.backends.interface import Draw
+from halfbyte.formats.tensor import Form
+from halfbyte.model.step import FULL, SLIDING
+from tests import reference
+from tests.gpu import rig
+
+GREEDY = Draw(0, 0.0, 0, 1.0, 0.0, 0.0)
+
+
+@pytest.mark.parametrize(
+    ("config", "dense", "experts", "bound"),
+    [
+        (reference.GPT_OSS, Form.Q8, Form.MXFP4, 5e-3),
+        (reference.GPT_OSS, Form.BF16, Form.MXFP4, 5e-3),
+        (reference.GRANITE, Form.BF16, Form.BF16, 1e-5),
+    ],
+)
+def test_logits_match_the_reference_however_steps_are_cut(config, dense, experts, bound):
+    weights = reference.random_weights(config, dense, experts)
+    backend = rig.start(weights)
+    ids = np.random.default_rng(0).integers(0, config.vocab_size, (3, 200))
+    expected, lengths = [reference.logits(weights, row) for row in ids], [0, 0, 0]
+    # New tokens and outputs for each sequence. A size that comes again replays its graph.
+    steps = [{0: (130, 0)}, {1: (9, 2), 0: (30, 30)}, {2: (1, 1), 0: (1, 1), 1: (1, 1)}, {1: (2, 2)}]
+    steps += [{0: (1, 1)}] * 2 + steps[1:3] * rig.HAS_CARD
+    for step in steps:
+        spans = [
+            rig.span(backend, s, ids[s, lengths[s] :][:n], lengths[s], out) for s, (n, out) in step.items()
+        ]
+        backend.forward(spans)
+        for sequence, (count, _) in step.items():
+            lengths[sequence] += count
+        rows = np.concatenate([expected[s][lengths[s] - out : lengths[s]] for s, (_, out) in step.items()])
+        assert backend.logits().shape == rows.shape
+        assert not len(rows) or np.median(reference.divergence(rows, backend.logits())) < bound
+
+
+def test_a_step_can_start_before_its_token_is_read():
+    backend = rig.start(reference.random_weights())
+    backend.forward([rig.span(backend, 0, [5, 6, 7])])
+    wait = backend.sample([GREEDY])
+    backend.forward([rig.span(backend, 0, [-1], 3)])
+    later = backend.sample([GREEDY])
+    ahead = backend.logits()
+    backend.forward([rig.span(backend, 0, [wait()[0].token], 3)])
+    np.testing.assert_array_equal(backend.logits(), ahead)
+    assert later()[0].token == ahead.argmax()
+
+
+def test_a_copied_page_serves_another_sequence():
+    backend = rig.start(reference.random_weights())
+    backend.forward([rig.span(backend, 0, [5, 6, 7])])
+    spans = [rig.span(backend, sequence, [8], 3) for sequence in (0, 1)]
+    for pool in (FULL, SLIDING):
+        backend.copy_page(pool, *(int(span.pages[pool, 0]) for span in spans))
+    backend.forward(spans)
+    np.testing.assert_array_equal(*backend.logits())
+    assert np.isfinite(backend.logits()).all()
+
+
+def test_a_step_stays_inside_the_footprint_of_its_tokens():
+    backend = rig.start(reference.random_weights())
+    used = footprint.token_buffers(backend.config, 70)
+    for name, size in used.items():
+        backend.scratch.buffers[name][size:] = 77
+    backend.forward([rig.span(backend, 0, range(70))])
+    assert all((backend.scratch.buffers[name][size:] == 77).all() for name, size in used.items())
+    assert sum(pool.nbytes for pool in backend.scratch.pools) == footprint.cache_bytes(
+        backend.config, backend.capacity
+    )

@@ -1,0 +1,142 @@
+"""Each kernel but attention and sampling, against float64."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+from halfbyte.backends.gpu.ops import Sum
+from halfbyte.backends.gpu.tiles import VECTOR_TOKENS
+from halfbyte.formats.tensor import Form
+from halfbyte.model.weights import Expert, Experts
+from tests import reference
+from tests.gpu import rig
+
+ONE_LAYER = replace(reference.GPT_OSS, sliding=(True,))
+COUNTS = (1, 2, 5, 40, 300) if rig.HAS_CARD else (1, 2, 21)
+
+
+def rounding(form, tokens):
+    """What the kernels do to activations, and how far they may then be from float64."""
+    if tokens > VECTOR_TOKENS:
+        return (lambda x: x), 6e-4 if form in (Form.Q8, Form.F16) else 5e-3
+    # A value on the edge between two codes may round the other way.
+    return (reference.round_to_int8, 1e-3) if form.scale_bytes else ((lambda x: x), 1e-5)
+
+
+def begin(backend, tokens, spread=1.0):
+    x = rig.begin(backend, [rig.span(backend, 0, [0] * tokens)])
+    values = np.random.default_rng(tokens).normal(0, spread, (tokens, backend.config.width))
+    rig.put(x.values, values)
+    return x, rig.take(x.values, *values.shape)
+
+
+def evaluate(backend, delta, shape):
+    out = torch.full((backend.capacity.tokens * shape[1],), np.nan, device=backend.card.device)
+    backend.ops.evaluate(delta, out)
+    return rig.take(out, *shape)
+
+
+def choices(routed, tokens, config):
+    chosen, gates = (rig.take(part, tokens, config.experts_used) for part in (routed.chosen, routed.gates))
+    return chosen.astype(int), gates
+
+
+@pytest.mark.parametrize(
+    "config", [ONE_LAYER, replace(reference.GRANITE, sliding=(False,))], ids=["own", "tied"]
+)
+@pytest.mark.parametrize("form", Form)
+def test_embedding_is_exact(config, form):
+    weights, ids = reference.random_weights(config, form), [0, 1002, 17, 16, 517]
+    backend = rig.start(weights)
+    x = rig.begin(backend, [rig.span(backend, 0, ids)])
+    expected = reference.values_of(weights.embedding)[0][ids] * config.embedding_scale
+    np.testing.assert_allclose(rig.take(x.values, len(ids), config.width), expected, rtol=1e-6)
+
+
+@pytest.mark.parametrize("form", Form)
+def test_norm_and_dense_product_with_a_residual_past_float16(form):
+    weights = reference.random_weights(ONE_LAYER, form)
+    backend, attention = rig.start(weights), weights.layers[0].attention
+    for tokens in COUNTS:
+        x, values = begin(backend, tokens, spread=1e5)
+        rounded, bound = rounding(form, tokens)
+        expected = reference.linear(rounded(reference.rms_norm(values, attention.norm, 1e-5)), attention.qkv)
+        assert rig.error(rig.take(backend.ops.qkv(x, attention), *expected.shape), expected) < bound
+
+
+@pytest.mark.parametrize("config", [ONE_LAYER, replace(ONE_LAYER, experts=128), reference.GRANITE])
+def test_routing(config):
+    weights = reference.random_weights(replace(config, expert_width=32))
+    backend, router = rig.start(weights), weights.layers[0].router
+    for tokens in COUNTS:
+        x, values = begin(backend, tokens)
+        scores = reference.linear(reference.rms_norm(values, router.norm, 1e-5), router.matrix)
+        chosen, gates = choices(backend.ops.route(x, router), tokens, config)
+        np.testing.assert_array_equal(chosen, np.argsort(-scores)[:, : config.experts_used])
+        np.testing.assert_allclose(gates, reference.softmax(np.take_along_axis(scores, chosen, 1)), rtol=1e-4)
+
+
+def test_a_residual_of_nan_still_routes_to_real_experts():
+    weights = reference.random_weights(reference.GRANITE)
+    backend = rig.start(weights)
+    for tokens in (1, 70):
+        x, values = begin(backend, tokens)
+        rig.put(x.values, values * np.nan)
+        chosen, _ = choices(backend.ops.route(x, weights.layers[0].router), tokens, weights.config)
+        assert all(len(set(row) & set(range(11))) == 8 for row in chosen)
+
+
+def check_experts(weights, counts):
+    backend, config, layer = rig.start(weights), weights.config, weights.layers[0]
+    for tokens in counts:
+        x, values = begin(backend, tokens)
+        routed = backend.ops.route(x, layer.router)
+        actual = evaluate(backend, backend.ops.experts(routed, layer.experts), values.shape)
+        normed = reference.rms_norm(values, layer.router.norm, 1e-5)
+        rounded, bound = rounding(layer.experts.each[0].down.form, tokens)
+        expected = reference.mix_experts(
+            normed, *choices(routed, tokens, config), layer.experts, config, rounded
+        )
+        assert rig.error(actual, expected) < max(3 * bound, 4e-3 * (tokens > VECTOR_TOKENS))
+    return expected
+
+
+@pytest.mark.parametrize("form", Form)
+def test_experts(form):
+    check_experts(reference.random_weights(ONE_LAYER, experts=form), COUNTS)
+
+
+def test_experts_with_the_real_range_of_scales():
+    weights, rng = reference.random_weights(ONE_LAYER), np.random.default_rng(0)
+    each = tuple(
+        Expert(
+            reference.random_matrix(rng, Form.MXFP4, [96, 96], 160, alternate=True, exponents=(111, 124)),
+            reference.random_matrix(rng, Form.MXFP4, [160], 96, exponents=(111, 138)),
+        )
+        for _ in range(8)
+    )
+    weights = replace(weights, layers=(replace(weights.layers[0], experts=Experts(0, each)),))
+    assert np.abs(check_experts(weights, (1, 21))).max() > 65504
+
+
+@pytest.mark.parametrize("tokens", [1, 90])
+def test_experts_can_run_in_turns_and_be_left_out(tokens):
+    weights = reference.random_weights(ONE_LAYER)
+    backend, layer = rig.start(weights), weights.layers[0]
+    ops, whole = backend.ops, backend.resident.tables[0]
+    x, values = begin(backend, tokens)
+    routed = ops.route(x, layer.router)
+    chosen, gates = choices(routed, tokens, ONE_LAYER)
+    turns = torch.arange(8, device=whole.device) % 3
+    ops.sort(routed)
+    for turn in (0, 1):
+        ops.products(routed, layer.experts, whole * (turns == turn), present=3)
+    extra = torch.ones(backend.capacity.tokens * 160, device=whole.device)
+    x = ops.settle(ops.accumulate(x, ops.combine(routed, whole * (turns != 2), extra)))
+    x = ops.settle(ops.accumulate(x, Sum(extra=extra)))
+
+    normed = reference.rms_norm(values, layer.router.norm, 1e-5)
+    expected = reference.mix_experts(normed, chosen, gates * (chosen % 3 != 2), layer.experts, ONE_LAYER)
+    assert rig.error(rig.take(x.values, *values.shape) - 2, values + expected) < 1e-2
