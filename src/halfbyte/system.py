@@ -7,6 +7,7 @@ import os
 import platform
 import sys
 import threading
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -60,3 +61,18 @@ def processor_name() -> str:
             if line.startswith("model name"):
                 return line.partition(":")[2].strip()
     return platform.processor() or platform.machine()
+
+
+@contextlib.contextmanager
+def patient_threads() -> Iterator[None]:
+    """Threads started inside do not interrupt a running one when they wake. Only Linux has the setting."""
+    if sys.platform != "linux" or os.sched_getscheduler(0) != os.SCHED_OTHER:
+        yield
+        return
+    with contextlib.suppress(OSError):  # some sandboxes forbid it
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    try:
+        yield
+    finally:
+        with contextlib.suppress(OSError):
+            os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))

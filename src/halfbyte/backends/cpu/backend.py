@@ -31,7 +31,7 @@ class CpuBackend:
         self.addresses = np.zeros((self.config.layers, self.config.experts), np.int64)
         for item, slab in self._slabs.items():
             if isinstance(item, Experts):
-                self.addresses[item.layer] = slab_addresses(item, slab)
+                self.addresses[item.layer, : len(item.each)] = slab_addresses(item, slab)
         self.ops = self.ops_type(
             weights, capacity, {m: self._slabs[m] for m in weights.dense()}, self.addresses
         )

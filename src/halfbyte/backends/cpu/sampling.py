@@ -8,7 +8,7 @@ _STRETCH = 512  # the draw searches sums of this many weights first, which is qu
 
 
 def sample(logits: np.ndarray, draw: Draw) -> Sampled:
-    token = _pick(_adjusted(logits, draw), draw)
+    token = _pick(adjusted(logits, draw), draw)
     if draw.logprobs is None or token < 0:
         return Sampled(token)
     highest = logits.max()
@@ -19,7 +19,7 @@ def sample(logits: np.ndarray, draw: Draw) -> Sampled:
     return Sampled(token, float(logits[token]) - log_total, top)
 
 
-def _adjusted(logits: np.ndarray, draw: Draw) -> np.ndarray:
+def adjusted(logits: np.ndarray, draw: Draw) -> np.ndarray:
     if (change := draw.adjustments) is not None:
         logits = logits.copy()
         values = logits[change.tokens]
