@@ -117,12 +117,8 @@ class Model:
         return closing(cast(Generator[Update, None, None], self._engine.stream(job)))
 
     def _tokens(self, job: Job) -> Generator[int, None, None]:
-        if job.max_tokens == 0:
-            return
         with self._updates(job) as updates:
             for update in updates:
-                if update.error:
-                    raise update.error
                 if update.sampled:
                     yield update.sampled.token
 

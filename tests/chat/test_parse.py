@@ -1,4 +1,4 @@
-"""model_outputs.jsonl holds malformed and awkward outputs, model-written and model-labelled from public reports.
+"""model_outputs.jsonl holds awkward outputs, model-written and model-labelled from public reports.
 
 An output with no terminator stands for a cut at the token limit. `evidence` says whether the report
 showed that shape, described it, or left it to be inferred.

@@ -142,7 +142,7 @@ def test_declarations_keep_what_the_library_loses(schema, expected):
 
 def test_references_cannot_blow_up_a_declaration():
     levels = {
-        f"d{i}": {"properties": dict.fromkeys("abcd", {"$ref": f"#/$defs/d{i + 1}"})} for i in range(40)
+        f"d{i}": {"properties": {name: {"$ref": f"#/$defs/d{i + 1}"} for name in "abcd"}} for i in range(40)
     }
     assert len(declare([Tool("f", "", {"$ref": "#/$defs/d0", "$defs": levels})])) < 500_000
 

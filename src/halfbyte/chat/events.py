@@ -1,7 +1,7 @@
 """What a model says, as it says it. Every stream of events ends with one Done."""
 
 import secrets
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -20,6 +20,7 @@ class Reasoning:
     """The next piece of the model's reasoning."""
 
     text: str
+    position: int = field(default=0, compare=False)  # tokens generated so far
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,7 @@ class Text:
 
     text: str
     logprobs: tuple[Logprob, ...] = ()
+    position: int = field(default=0, compare=False)
 
 
 @dataclass(frozen=True)
@@ -51,7 +53,7 @@ class ToolCall:
 class Done:
     finish: Literal["stop", "length", "tool_calls"]
     stop_string: str | None
-    tokens: tuple[int, ...]  # all that were generated, control tokens included
+    tokens: Sequence[int]  # all that were generated, control tokens included
     prompt_tokens: int  # the cached ones included
     cached_tokens: int
     reasoning_tokens: int

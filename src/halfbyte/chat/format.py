@@ -49,10 +49,9 @@ class Plain:
         self.tokenizer, self.steps = tokenizer, steps
 
     def render(self, request: Request, today: datetime.date) -> Prompt:
-        prompt = request.prompt
-        tokens = (
-            self.tokenizer.encode(prompt, special=True) if isinstance(prompt, str) else list(prompt or ())
-        )
+        tokens: list[int] = []
+        for part in [request.prompt] if isinstance(request.prompt, str) else request.prompt or ():
+            tokens += self.tokenizer.encode(part, special=True) if isinstance(part, str) else [part]
         return Prompt(tokens, [len(tokens)])
 
     def script(self, request: Request) -> Script | None:

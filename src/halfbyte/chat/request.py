@@ -62,7 +62,7 @@ class Message:
 @dataclass(frozen=True)
 class Request:
     messages: Sequence[Message] = ()
-    prompt: str | Sequence[int] | None = None  # in place of messages: continued as it is, with no template
+    prompt: str | Sequence[int | str] | None = None  # in place of messages: continued with no template
     tools: Sequence[Tool] = ()
     tool_choice: Literal["auto", "none", "required"] = "auto"
     allowed_tools: Sequence[str] | None = None  # narrows the choice, and leaves the prompt as it is

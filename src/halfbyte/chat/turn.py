@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Literal
 
 from halfbyte.backends.interface import Sampled
-from halfbyte.chat.events import Done, Event, Logprob, Reading, Text, ToolCall
+from halfbyte.chat.events import Done, Event, Logprob, Reading, Reasoning, Text
 from halfbyte.chat.format import Format, Parser, Plain, Prompt, Said
 from halfbyte.chat.guide import Guide, Steps
 from halfbyte.chat.harmony import Harmony
@@ -45,8 +45,7 @@ class Chat:
         job = Job(
             prompt.tokens,
             request.sampling,
-            # A limit of 0 still reads the prompt, which is how clients warm the cache.
-            max_tokens=None if request.max_tokens is None else min(request.max_tokens or 1, self.ctx_size),
+            max_tokens=request.max_tokens,
             # A script keeps the model from stopping early, and knows when nothing more can be said.
             stop_tokens=frozenset() if request.ignore_eos and not script else self.tokenizer.stop_tokens,
             constraint=Guide(script) if script else None,
@@ -80,7 +79,6 @@ class Turn:
 
     def __init__(self, job: Job, request: Request, parser: Parser, tokenizer: Tokenizer) -> None:
         self.job, self._parser, self._tokenizer = job, parser, tokenizer
-        self._silent = request.max_tokens == 0
         self._stops = Stops(request.stop)
         self._tokens: list[int] = []
         self._logprobs: list[Logprob] = []  # of the tokens whose text has not been sent yet
@@ -96,7 +94,7 @@ class Turn:
         if not self._tokens:
             self._first_token = time.perf_counter()
             events.append(Reading(update.cached, update.read, len(self.job.prompt)))
-        if update.sampled and not self._silent:
+        if update.sampled:
             self._tokens.append(update.sampled.token)
             said = self._parser.add(update.sampled.token)
             if update.sampled.logprob is not None:
@@ -117,8 +115,10 @@ class Turn:
                 break
             if isinstance(event, Text):
                 events += self._text(self._stops.add(event.text))
+            elif isinstance(event, Reasoning):
+                events += [*self._text(self._stops.flush()), Reasoning(event.text, len(self._tokens))]
             else:
-                self._called |= isinstance(event, ToolCall)
+                self._called = True
                 events += [*self._text(self._stops.flush()), event]
         return events
 
@@ -126,7 +126,7 @@ class Turn:
         if not text:
             return []
         logprobs, self._logprobs = tuple(self._logprobs), []
-        return [Text(text, logprobs)]
+        return [Text(text, logprobs, len(self._tokens))]
 
     def _note_logprob(self, sampled: Sampled, said: list[Said]) -> None:
         pieces = self._tokenizer.pieces
@@ -138,7 +138,7 @@ class Turn:
     def _finish(self, update: Update) -> Done:
         self.done = True
         finish: Literal["stop", "length", "tool_calls"] = "tool_calls" if self._called else "stop"
-        if self._silent or (update.finish == "length" and not self._stops.matched):
+        if update.finish == "length" and not self._stops.matched:
             finish = "length"
         return Done(
             finish,

@@ -1,0 +1,1 @@
+"""The APIs that clients speak. Each module has its `routes`."""

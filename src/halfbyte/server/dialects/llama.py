@@ -1,0 +1,189 @@
+"""llama-server's own endpoints."""
+
+import dataclasses
+import time
+from typing import Any
+
+from pydantic import StrictInt
+from starlette.requests import Request as Http
+from starlette.responses import Response
+from starlette.routing import Route
+
+from halfbyte import __version__
+from halfbyte.chat import Done, Event, Reading, Text
+from halfbyte.server import wire
+from halfbyte.server.catalog import Entry
+from halfbyte.server.dialects.chat import ChatForm
+from halfbyte.server.dialects.choices import progress_json, replies_of
+from halfbyte.server.dialects.common import answer, body_of, logprob_json, service_of, timings_json
+from halfbyte.server.dialects.completions import PromptForm
+from halfbyte.server.dialects.models import NameForm, status_of
+from halfbyte.server.reply import Writer, json_response, sse
+from halfbyte.server.service import Service
+
+
+class _CompletionForm(PromptForm):
+    n_probs: int = 0
+    return_tokens: bool = False
+
+
+class _TokenizeForm(NameForm):
+    content: str = ""
+    parse_special: bool = True
+    with_pieces: bool = False
+
+
+class _DetokenizeForm(NameForm):
+    tokens: list[StrictInt] = []
+
+
+class _Writer(Writer):
+    def __init__(self, form: _CompletionForm, model: str) -> None:
+        self._form, self._model, self._started = form, model, time.time()
+        self._index = 0
+
+    def write(self, event: Event) -> str:
+        match event:
+            case Text():
+                return sse(self._part(event))
+            case Reading() if self._form.return_progress:
+                return sse(self._part(Text("")) | progress_json(event, self._started))
+            case Done():
+                return sse(self._last(Text(""), event))
+        return ""
+
+    def heartbeat(self) -> str:
+        return sse(self._part(Text("")))
+
+    def whole(self, events: list[Event]) -> Any:
+        results = [
+            self._last(Text(reply.content, reply.logprobs), reply.done) for reply in replies_of(events)
+        ]
+        return results if len(results) > 1 else results[0]
+
+    def _part(self, text: Text) -> dict[str, Any]:
+        part = {"index": self._index, "content": text.text, "tokens": [], "stop": False}
+        return part | (
+            {"completion_probabilities": [*map(logprob_json, text.logprobs)]} if text.logprobs else {}
+        )
+
+    def _last(self, text: Text, done: Done) -> dict[str, Any]:
+        last = self._part(text) | {
+            "tokens": done.tokens if self._form.return_tokens else [],
+            "stop": True,
+            "model": self._model,
+            "stop_type": "word" if done.stop_string else "limit" if done.finish == "length" else "eos",
+            "stopping_word": done.stop_string or "",
+            "truncated": False,
+            "tokens_predicted": done.output_tokens,
+            "tokens_evaluated": done.prompt_tokens,
+            "tokens_cached": done.cached_tokens,
+            "timings": timings_json(done),
+        }
+        self._index += 1
+        return last
+
+
+async def completion(http: Http) -> Response:
+    form, service = _CompletionForm.read(await body_of(http)), service_of(http)
+    requests = form.completions(service.settings.sampling, form.n_probs or None)
+    target = await service.target(form.model)
+    return answer(http, target, requests, _Writer(form, target.name), form.stream)
+
+
+async def tokenize(http: Http) -> Response:
+    form, service = _TokenizeForm.read(await body_of(http)), service_of(http)
+    target = await service.target(form.model)
+    tokens = await service.ask(target, wire.Encode(form.content, form.parse_special))
+    if form.with_pieces:
+        pieces = await service.ask(target, wire.Spell(tokens))
+        tokens = [{"id": token, "piece": _piece(piece)} for token, piece in zip(tokens, pieces, strict=True)]
+    return json_response({"tokens": tokens})
+
+
+def _piece(piece: bytes) -> str | list[int]:
+    try:
+        return piece.decode()
+    except UnicodeDecodeError:
+        return list(piece)
+
+
+async def detokenize(http: Http) -> Response:
+    form, service = _DetokenizeForm.read(await body_of(http)), service_of(http)
+    pieces = await service.ask(await service.target(form.model), wire.Spell(form.tokens))
+    return json_response({"content": b"".join(pieces).decode(errors="replace")})
+
+
+async def apply_template(http: Http) -> Response:
+    """Only `tokens` tells a control token from a user's spelling of one."""
+    form, service = ChatForm.read(await body_of(http)), service_of(http)
+    target = await service.target(form.model)
+    tokens = await service.render(target, form.chat(service.settings.sampling))
+    pieces = await service.ask(target, wire.Spell(tokens))
+    return json_response({"prompt": b"".join(pieces).decode(errors="replace"), "tokens": tokens})
+
+
+async def health(http: Http) -> Response:
+    if service_of(http).starting:
+        return json_response(
+            {"error": {"code": 503, "message": "Loading model", "type": "unavailable_error"}}, 503
+        )
+    return json_response({"status": "ok"})
+
+
+async def metrics(http: Http) -> Response:
+    return Response(service_of(http).metrics.text(), media_type="text/plain; version=0.0.4")
+
+
+async def props(http: Http) -> Response:
+    """Never loads a model."""
+    service, name = service_of(http), http.query_params.get("model", "")
+    settings = service.settings
+    params = {
+        key: value for key, value in dataclasses.asdict(settings.sampling).items() if key != "logit_bias"
+    }
+    params |= {"n_predict": settings.max_tokens or -1, "reasoning_effort": settings.effort or "medium"}
+    body = {
+        "build_info": f"halfbyte {__version__}",
+        "role": "model" if service.catalog.is_single else "router",
+        "modalities": {"vision": False, "audio": False},
+        "default_generation_settings": {"params": params, "n_ctx": 0},
+    }
+    if name or service.catalog.default:
+        entry = (await service.target(name)).entry
+        body["default_generation_settings"] = {"params": params, "n_ctx": service.context_size(entry)}
+        body |= _model_props(service, entry)
+    return json_response(body)
+
+
+def _model_props(service: Service, entry: Entry) -> dict[str, Any]:
+    status, slot = status_of(service, entry), service.pool.slot_of(entry)
+    body: dict[str, Any] = {"model_alias": entry.name, "model_path": str(entry.path), "family": entry.family}
+    body |= {"status": status, "is_sleeping": status == "unloaded", "reasoning": entry.family == "gpt-oss"}
+    if slot and slot.ready:
+        plan = slot.plan
+        placement = {
+            "device": plan.device,
+            "summary": plan.summary(),
+            "gpu_bytes": plan.gpu_bytes,
+            "ram_bytes": plan.ram_bytes,
+            "parts": list(map(dataclasses.asdict, plan.parts)),
+        }
+        body |= {"total_slots": plan.capacity.sequences, "chat_template": slot.ready.chat_template or ""}
+        body |= {"plan": placement, **dataclasses.asdict(slot.child.load)}
+    elif slot and slot.child.loading:
+        body["loading"] = dataclasses.asdict(slot.child.loading)
+    return body
+
+
+routes = [
+    Route("/health", health),
+    Route("/v1/health", health),
+    Route("/props", props),
+    Route("/metrics", metrics),
+    Route("/completion", completion, methods=["POST"]),
+    Route("/completions", completion, methods=["POST"]),
+    Route("/tokenize", tokenize, methods=["POST"]),
+    Route("/detokenize", detokenize, methods=["POST"]),
+    Route("/apply-template", apply_template, methods=["POST"]),
+]

@@ -1,0 +1,40 @@
+"""How a server is set up, and the limits that it keeps to."""
+
+import sys
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from halfbyte.chat.request import Effort
+from halfbyte.engine.job import Sampling
+from halfbyte.options import Options
+
+MAX_BODY = 32 << 20
+MAX_IN_FLIGHT = 512
+MAX_CHOICES = 128
+STORED_RESPONSES, REMEMBERED_CALLS = 1024, 4096
+STORE_BYTES = 64 << 20  # for each of those two
+
+
+@dataclass(frozen=True)
+class Settings:
+    model: Path | None = None  # loaded at the start
+    names: tuple[str, ...] = ()  # what to call it
+    models_dir: Path | None = None  # with neither, the server offers every model on this computer
+    models_max: int = 4  # 0 leaves only memory as the limit
+    keep_alive: float | None = None  # seconds that an idle model stays loaded; None is for ever
+    options: Options = field(default_factory=Options)
+
+    # What a request gets unless it says otherwise. `max_tokens` is also a ceiling.
+    sampling: Sampling = field(default_factory=Sampling)
+    max_tokens: int | None = None
+    effort: Effort | None = None
+    reasoning_budget: int | None = None
+
+    host: str = "127.0.0.1"
+    api_keys: tuple[str, ...] = ()
+    origins: tuple[str, ...] = ()  # patterns
+    hosts: tuple[str, ...] = ()
+
+    heartbeat: float = 5.0  # seconds of silence in a stream
+    # -P keeps the working folder off the import path.
+    worker: tuple[str, ...] = (sys.executable, "-P", "-m", "halfbyte.server.worker")

@@ -1,0 +1,180 @@
+"""The process that runs one model.
+
+A busy thread in the same interpreter can triple a step's time, so HTTP stays out of this process.
+Ending it also gives back every byte, whatever the drivers hold.
+"""
+
+import logging
+import os
+import pickle
+import queue
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from pathlib import Path
+from typing import Any
+
+from halfbyte import runtime
+from halfbyte.api import Model
+from halfbyte.chat import Reading, Request
+from halfbyte.chat.turn import Turn
+from halfbyte.engine.job import Job
+from halfbyte.errors import DeviceError, HalfbyteError
+from halfbyte.options import Options
+from halfbyte.progress import Progress
+from halfbyte.server import wire
+
+log = logging.getLogger("halfbyte")
+
+Start = Callable[[Path, Options, Progress], runtime.Runtime]
+Items = list[tuple[int, Any]]
+_REPORT_SECONDS = 0.5
+
+
+class Pipe:
+    """Takes over stdin and stdout, so that nothing a library prints can get into the stream."""
+
+    def __init__(self) -> None:
+        self._input, self._output = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
+        os.dup2(2, 1)
+        self._lock = threading.Lock()
+
+    def __iter__(self) -> Iterator[Any]:
+        while size := int.from_bytes(self._input.read(wire.HEADER)):
+            yield pickle.loads(self._input.read(size))
+
+    def send(self, items: Items) -> None:
+        try:
+            with self._lock:
+                self._output.write(wire.pack(items))
+                self._output.flush()
+        except OSError:
+            os._exit(0)  # the server is gone
+
+
+class Worker:
+    """One thread prepares prompts and grammars, so that the other only ever steps the engine."""
+
+    def __init__(self, pipe: Pipe) -> None:
+        self._pipe = pipe
+        self._model: Future[Model] = Future()
+        self._inbox: queue.SimpleQueue[tuple[int, Turn | None] | None] = queue.SimpleQueue()
+        self._turns: dict[int, Turn] = {}
+        self._ids: dict[Job, int] = {}
+
+    def run(self, start: Start) -> None:
+        path, options = next(iter(self._pipe))
+        threading.Thread(target=self._listen, daemon=True).start()
+        with Model(start(path, options, self._report_progress)) as model:
+            model.tokenizer.encode("")  # builds it now, and not during the first request
+            self._model.set_result(model)
+            self._pipe.send([(wire.NEWS, wire.Ready(model.runtime.plan, model.turns.template))])
+            self._step_until_closed(model.runtime)
+
+    def _report_progress(self, task: str, done: int, total: int) -> None:
+        self._pipe.send([(wire.NEWS, wire.Loading(task, done, total))])
+
+    def _listen(self) -> None:
+        try:
+            for number, order in self._pipe:
+                try:
+                    self._obey(number, order)
+                except Exception as error:
+                    self._pipe.send([(number, _portable(error))])
+        finally:
+            if not self._model.done():
+                os._exit(0)  # nobody is left to finish loading for
+            self._inbox.put(None)
+
+    def _obey(self, number: int, order: wire.Order) -> None:
+        chat = self._model.result().turns
+        match order:
+            case Request():
+                turn = chat.start(order)
+                self._pipe.send([(number, Reading(0, 0, len(turn.job.prompt)))])
+                self._inbox.put((number, turn))
+            case wire.Cancel():
+                self._inbox.put((number, None))
+            case wire.Encode(text, special):
+                self._pipe.send([(number, chat.tokenizer.encode(text, special))])
+            case wire.Spell(tokens):
+                self._pipe.send([(number, list(map(chat.tokenizer.piece, tokens)))])
+            case wire.Render(request):
+                self._pipe.send([(number, chat.render(request).tokens)])
+
+    def _step_until_closed(self, running: runtime.Runtime) -> None:
+        engine, reported = running.engine, 0.0
+        while True:
+            items: Items = []
+            while not self._inbox.empty() or not (engine.busy or items):
+                if (order := self._inbox.get()) is None:
+                    return
+                items += self._admit(running, *order)
+                reported = 0.0
+                if not engine.busy:
+                    break
+            if engine.busy:
+                items += self._step(running)
+            if not engine.busy or time.monotonic() - reported > _REPORT_SECONDS:
+                items.insert(0, (wire.NEWS, wire.Load(*engine.load(), running.statistics())))
+                reported = time.monotonic()
+            if items:
+                self._pipe.send(items)
+
+    def _admit(self, running: runtime.Runtime, number: int, turn: Turn | None) -> Items:
+        if turn is None:
+            self._drop(running, number)
+            return []
+        try:
+            running.engine.submit(turn.job)
+        except HalfbyteError as error:
+            return [(number, error)]
+        self._turns[number], self._ids[turn.job] = turn, number
+        return []
+
+    def _step(self, running: runtime.Runtime) -> Items:
+        items: Items = []
+        for update in running.engine.step():
+            if (number := self._ids.get(update.job)) is None:
+                continue  # drafted tokens that follow a stop string
+            turn = self._turns[number]
+            if update.error:
+                items.append((number, _portable(update.error)))
+            else:
+                items += [(number, event) for event in turn.read(update)]
+            if update.error or turn.done:
+                self._drop(running, number)
+        return items
+
+    def _drop(self, running: runtime.Runtime, number: int) -> None:
+        if turn := self._turns.pop(number, None):
+            del self._ids[turn.job]
+            running.engine.cancel(turn.job)
+
+
+def _portable(error: Exception) -> Exception:
+    """The server need not import a library just to read its exception."""
+    if isinstance(error, HalfbyteError):
+        return error
+    if isinstance(error, MemoryError):
+        return DeviceError("there is not enough memory")
+    log.error("The engine met an unexpected error", exc_info=error)
+    return RuntimeError(f"{type(error).__name__}: {error}")
+
+
+def main(start: Start = runtime.start) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the server too, which closes the pipe
+    logging.basicConfig(format="%(message)s")
+    pipe = Pipe()
+    try:
+        Worker(pipe).run(start)
+    except Exception as error:
+        pipe.send([(wire.NEWS, _portable(error))])
+        sys.exit(1)
+
+
+if __name__ == "__main__":
+    main()
