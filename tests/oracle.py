@@ -73,6 +73,6 @@ def logits(model, tokens, last):
     for first in range(0, len(tokens), 512):
         chunk = torch.tensor([tokens[first : first + 512]])
         wanted = min(chunk.shape[1], first + chunk.shape[1] - (len(tokens) - last))
-        output = model(chunk, past_key_values=cache, use_cache=True, logits_to_keep=max(wanted, 1))
+        output = model(chunk, None, None, cache, use_cache=True, logits_to_keep=max(wanted, 1))
         rows += [output.logits[0].numpy()] * (wanted > 0)
     return np.concatenate(rows)

@@ -52,7 +52,7 @@ class Lookup:
         tokens, longest = sequence.tokens, len(record.chances) - 1
         record.learn(tokens)
         ends, matched = np.flatnonzero(tokens[:-1] == tokens[-1]), 1
-        while 0 < len(ends) and matched < min(longest, len(tokens)):
+        while len(ends) > 0 and matched < min(longest, len(tokens)):
             longer = ends[(tokens[ends - matched] == tokens[-1 - matched]) & (ends >= matched)]
             if not len(longer):
                 break

@@ -6,7 +6,7 @@ then holds up at most the chunks in its hands. Whoever finishes a row's last chu
 """
 
 import threading
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import numpy as np
 
@@ -129,7 +129,8 @@ class Workers:
         if long:
             replay = self._stand_in.submit(_work, self._address, 0, first)
             try:
-                replay.result()
+                while not wait([replay], timeout=0.1).done:  # on Windows, only a timed wait sees Ctrl-C
+                    pass
             except BaseException:
                 self.stop[0] = 1
                 replay.result()

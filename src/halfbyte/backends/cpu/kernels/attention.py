@@ -21,8 +21,8 @@ from halfbyte.backends.cpu.simd.memory import (
     get_long,
     load,
     prefetch,
-    set_long,
     scratch,
+    set_long,
     splat,
     store,
 )

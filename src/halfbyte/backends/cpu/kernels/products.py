@@ -15,8 +15,8 @@ from halfbyte.backends.cpu.simd.memory import (
     invoke,
     load,
     prefetch,
-    set_long,
     scratch,
+    set_long,
     store,
 )
 from halfbyte.jit import inline
@@ -28,6 +28,7 @@ MATRIX, FIRST, COUNT, GROUP_WORDS = range(4)  # a group: which matrix, and its r
 # A shape is a block of int64 that describes one matrix in a slab.
 CODES, SCALES, BIAS, ROWS, BLOCKS, CODE_BYTES, SCALE_BYTES, INPUT_BYTES, TILE_PRODUCTS = range(0, 72, 8)
 
+LEAD = 2048  # bytes: enough to cover memory's latency, and a whole number of blocks in every form
 ROW_BYTES = 4 * ROW_MULTIPLE
 SUMS_BYTES, LIST_BYTES = GROUP_LIMIT * ROW_BYTES, GROUP_LIMIT * 8
 
@@ -50,16 +51,18 @@ def _multiply(
     code_bytes, scale_bytes = blocks * get_long(shape + CODE_BYTES), blocks * get_long(shape + SCALE_BYTES)
     passes = (count + MOST_TOKENS - 1) // MOST_TOKENS
     size, longer = divmod(count, passes)  # even passes keep the registers fuller than a short last one
-    pace, step = (64 + passes - 1) // passes, TILES * TILE * code_bytes
+    pace, tile_bytes = (64 + passes - 1) // passes, TILE * code_bytes
     for row in range(first_row, min(first_row + ROW_MULTIPLE, rows), TILES * TILE):
         codes = slab + get_long(shape + CODES) + row * code_bytes
         scales = slab + get_long(shape + SCALES) + row * scale_bytes
         done = 0
         for turn in range(passes):
             tokens = size + (turn < longer)
-            out, ahead = sums + done * ROW_BYTES + 4 * (row - first_row), codes + step + turn * step // passes
+            out = sums + done * ROW_BYTES + 4 * (row - first_row)
+            # One pass prefetches just ahead of itself. Several share out the next tiles.
+            lead = LEAD if passes == 1 else TILES * tile_bytes + turn * tile_bytes // passes
             function = get_long(shape + TILE_PRODUCTS + 8 * (tokens - 1))
-            invoke(function, (codes, scales, blocks, addresses + 8 * done, out, ahead, pace))
+            invoke(function, (codes, scales, blocks, addresses + 8 * done, out, lead, pace))
             done += tokens
     return order, count, first_row, slab + get_long(shape + BIAS) + 4 * first_row
 

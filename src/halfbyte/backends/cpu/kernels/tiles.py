@@ -31,21 +31,27 @@ TILES, MOST_TOKENS = PROCESSOR.product_tile
 def tile_product(weights: Form, tokens: int) -> Callable[..., None]:
     form, words, input_bytes = int(weights), weights.code_bytes // 4, BLOCK_BYTES[weights]
     code_bytes, scale_bytes = TILE * weights.code_bytes, TILE * weights.scale_bytes
-    is_integer, word_inputs = form <= Q8, input_bytes // words
+    is_integer, word_inputs, lines = form <= Q8, input_bytes // words, words // 4
 
-    def product(codes: int, scales: int, blocks: int, inputs: int, out: int, ahead: int, pace: int) -> None:
-        """`inputs` lists each token's address. Each line read prefetches `pace` bytes from `ahead`."""
-        w, s = down(codes, blocks * code_bytes, TILES), down(scales, blocks * scale_bytes, TILES)
+    def product(codes: int, scales: int, blocks: int, inputs: int, out: int, lead: int, pace: int) -> None:
+        """`inputs` lists each token's address.
+
+        Each tile is a stream of prefetches, `lead` bytes in front and `pace` bytes for each line read.
+        """
+        tile_bytes = blocks * code_bytes
+        w, s = down(codes, tile_bytes, TILES), down(scales, blocks * scale_bytes, TILES)
         x = get_long(across(inputs, 8, tokens))
         totals = zeros(w, x)
         for block in range(blocks):
             w_block, x_block = w + block * code_bytes, x + block * input_bytes
+            if lead == tile_bytes:  # on to the next call's tiles
+                lead = TILES * tile_bytes
             if is_integer:
-                prefetch(scales + (blocks + block) * TILES * scale_bytes)
+                prefetch(s + (lead >> 4))  # scales take a sixteenth of the room that codes do
                 sums = start_sums(form, w, x_block + FIRST_SUM)
                 for word in range(4):
-                    prefetch(down(ahead, pace, lines))
-                    ahead += lines * pace
+                    prefetch(w + across(lead, pace, lines))
+                    lead += lines * pace
                     low, high = weight_bytes(form, w_block, word, 0), weight_bytes(form, w_block, word, 1)
                     sums = dot4(form, sums, low, splat_word(x_block + 4 * word))
                     sums = dot4(form, sums, high, splat_word(x_block + (16 + 4 * word)))
@@ -53,12 +59,10 @@ def tile_product(weights: Form, tokens: int) -> Callable[..., None]:
                 totals = fma(finish_sums(form, sums), scale, totals)
             else:
                 for word in range(words):
-                    prefetch(down(ahead, pace, TILES))
-                    ahead += TILES * pace
-                    totals = dot_word(
-                        form, totals, load_words(w_block + 64 * word), x_block + word * word_inputs
-                    )
+                    prefetch(w + lead)
+                    lead += pace
+                    weight = load_words(w_block + 64 * word)
+                    totals = dot_word(form, totals, weight, x_block + word * word_inputs)
         store(down(out, 4 * TILE, TILES) + across(0, 4 * ROW_MULTIPLE, tokens), totals)
 
-    lines = TILES * words // 4
     return product

@@ -89,8 +89,8 @@ def copy_item(b: Builder, target: Value, source: Value, nbytes: int) -> None:
 
 @operation(None)
 def prefetch(b: Builder, at: Value) -> None:
-    """Start bringing a line into the second-level cache. Any address is safe."""
-    call(b, "llvm.prefetch.p0", ir.VoidType(), b.inttoptr(at, I8.as_pointer()), I32(0), I32(2), I32(1))
+    """Start bringing a line into the cache. Any address is safe."""
+    call(b, "llvm.prefetch.p0", ir.VoidType(), b.inttoptr(at, I8.as_pointer()), I32(0), I32(3), I32(1))
 
 
 @operation(I64)

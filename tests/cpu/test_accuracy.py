@@ -1,0 +1,61 @@
+"""Logits against transformers in float32, beyond the window and past YaRN's original 4,096 positions."""
+
+import argparse
+import inspect
+import textwrap
+
+import numpy as np
+import pytest
+
+import halfbyte
+from halfbyte.engine.pages import pages_for
+from halfbyte.model.step import PAGE, Span
+from tests import oracle, reference
+
+COMPARED, DEPTH = 1600, 3400  # so the tokens compared are at positions 3,400 to 5,000
+
+
+def by_chunks(model, tokens, chunk):
+    """Logits after a plain prefill of DEPTH tokens, from steps of this many tokens."""
+    backend = model.runtime.engine.backend
+    index = np.arange(pages_for(len(tokens)), dtype=np.int32)
+    pages = np.stack([index, index % (512 // PAGE + 4)])
+    for start in range(0, DEPTH, 512):
+        backend.forward([Span(tokens[start : min(start + 512, DEPTH)], start, 0, pages)])
+    rows = []
+    for start in range(DEPTH, len(tokens), chunk):
+        piece = tokens[start : start + chunk]
+        backend.forward([Span(piece, start, len(piece), pages)])
+        rows.append(backend.logits())
+    return np.concatenate(rows)
+
+
+def check(model, tokens, expected, bound):
+    for chunk in (32, 1):
+        divergence = np.median(reference.divergence(expected, by_chunks(model, tokens, chunk)))
+        print(f"median KL in steps of {chunk}: {divergence:.5f}")
+        assert divergence <= bound
+
+
+def test_the_tiny_stand_in(tiny_gguf):
+    tokens = np.random.default_rng(0).integers(0, 200_000, DEPTH + COMPARED).tolist()
+    expected = oracle.logits(oracle.gpt_oss(tiny_gguf), tokens, COMPARED)
+    with halfbyte.load(tiny_gguf, device="cpu", ctx_size=8192) as model:
+        check(model, tokens, expected, 0.005)
+
+
+def test_the_logits_method_from_the_first_position(tiny_gguf):
+    tokens = np.random.default_rng(1).integers(0, 200_000, 400).tolist()
+    expected = oracle.logits(oracle.gpt_oss(tiny_gguf), tokens, len(tokens))
+    with halfbyte.load(tiny_gguf, device="cpu", ctx_size=512) as model:
+        assert np.median(reference.divergence(expected, model.logits(tokens))) <= 0.005
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("quantize", "bound"), [(None, 0.002), ("q8", 0.005), ("mxfp4", 0.005)])
+def test_granite(granite_folder, quantize, bound):
+    with halfbyte.load(granite_folder, device="cpu", ctx_size=8192, quantize=quantize) as model:
+        tokens = model.tokenizer.encode(inspect.getsource(textwrap) + inspect.getsource(argparse))
+        tokens = tokens[: DEPTH + COMPARED]
+        expected = oracle.logits(oracle.granite(granite_folder, quantize == "mxfp4"), tokens, COMPARED)
+        check(model, tokens, expected, bound)

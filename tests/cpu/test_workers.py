@@ -1,0 +1,67 @@
+import _thread
+import threading
+
+import numpy as np
+import pytest
+
+from halfbyte.backends.cpu.simd.memory import fetch_add, peek, publish
+from halfbyte.backends.cpu.table import ONCE, Table
+from halfbyte.backends.cpu.workers import Workers
+
+
+def tally(chunk, counts, earlier, earlier_total, total):
+    """Count this chunk, but only if every chunk of the row before is done."""
+    fetch_add(counts + 8 * chunk, peek(earlier) == earlier_total)
+    fetch_add(total, 1)
+
+
+def wait_for_stop(chunk, stop):
+    while not peek(stop):
+        pass
+
+
+def give_up(chunk, stop):
+    publish(stop, 7)
+
+
+@pytest.fixture(params=[1, 5])
+def workers(request):
+    workers = Workers(request.param)
+    yield workers
+    workers.close()
+
+
+def test_each_chunk_runs_once_and_after_the_row_before(workers):
+    sizes, table = np.random.default_rng(0).integers(0, 40, 300).astype(np.int32), Table()
+    counts, totals = np.zeros((300, 40), np.int64), np.zeros(301, np.int64)
+    for row in range(300):
+        table.add(
+            tally,
+            sizes[row:],
+            counts[row],
+            totals[row:],
+            int(sizes[row - 1]) if row else 0,
+            totals[row + 1 :],
+        )
+    table.link()
+    for turn in range(30):
+        counts[:] = totals[:] = 0
+        assert workers.run(table.rows, long=turn % 2) == 0
+        np.testing.assert_array_equal(counts, np.arange(40) < sizes[:, None])
+
+
+def test_a_kernel_can_end_the_replay(workers):
+    table, words = Table(), np.zeros(3, np.int64)
+    table.add(give_up, ONCE, workers.stop)
+    table.add(tally, ONCE, words, words[1:], 0, words[2:])
+    table.link()
+    assert workers.run(table.rows) == 7 and not words.any()
+
+
+def test_ctrl_c_stops_a_long_replay(workers):
+    table = Table()
+    table.add(wait_for_stop, ONCE, workers.stop, times=9)
+    table.link()
+    threading.Timer(0.2, _thread.interrupt_main).start()
+    with pytest.raises(KeyboardInterrupt):
+        workers.run(table.rows, long=True)
