@@ -59,6 +59,10 @@ class Options:
             self.size(name)
         self.overrides()
 
+    @property
+    def wants_cpu(self) -> bool:
+        return self.device == "cpu" or (self.gpu_layers == 0 and self.device != "gpu")
+
     def size(self, name: str) -> int | None:
         """One of the sizes, in bytes."""
         value = getattr(self, name)

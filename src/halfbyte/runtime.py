@@ -6,10 +6,11 @@ from os import PathLike
 from halfbyte.backends.interface import Backend
 from halfbyte.engine.engine import Engine
 from halfbyte.formats.checkpoint import Checkpoint, open_checkpoint
+from halfbyte.formats.find import find_model
 from halfbyte.model.reading import read_weights
 from halfbyte.model.weights import Weights
 from halfbyte.options import Options
-from halfbyte.placement.hardware import find_hardware
+from halfbyte.placement.hardware import assume_hardware, find_hardware
 from halfbyte.placement.plan import Plan
 from halfbyte.placement.planner import make_plan
 from halfbyte.progress import Progress, silent
@@ -23,9 +24,8 @@ class Runtime:
     engine: Engine
 
     def statistics(self) -> dict[str, float]:
-        """Counts since the start from the expert caches, where the plan has any."""
-        report = getattr(self.engine.backend, "statistics", dict)
-        return report()
+        """Counts since the start, named `expert_cache_...` for the card's and `ram_cache_...` for RAM's."""
+        return getattr(self.engine.backend, "statistics", dict)()
 
     def close(self) -> None:
         self.engine.close()
@@ -33,36 +33,47 @@ class Runtime:
 
 def start(name_or_path: str | PathLike[str], options: Options, progress: Progress = silent) -> Runtime:
     checkpoint, weights = open_model(name_or_path, options, progress)
-    plan = make_plan(weights, find_hardware(cards=options.device != "cpu"), options)
+    plan = make_plan(weights, find_hardware(options), options)
     return Runtime(
         checkpoint, weights, plan, Engine(make_backend(weights, plan, progress), options.speculate)
     )
 
 
 def plan_for(name_or_path: str | PathLike[str], options: Options) -> Plan:
-    """What `start` would choose. It loads no weights."""
-    _, weights = open_model(name_or_path, options)
-    return make_plan(weights, find_hardware(cards=options.device != "cpu"), options)
+    """What `start` would choose, on a machine with the `ram` and `gpu_memory` given. It loads no weights."""
+    _, weights = open_model(name_or_path, options, download=False)
+    return make_plan(weights, assume_hardware(options), options)
 
 
 def open_model(
-    name_or_path: str | PathLike[str], options: Options, progress: Progress = silent
+    name_or_path: str | PathLike[str], options: Options, progress: Progress = silent, download: bool = True
 ) -> tuple[Checkpoint, Weights]:
-    from pathlib import Path
-
-    path = Path(name_or_path)
-    if not path.exists():
-        from halfbyte.formats.find import find_model
-
-        path = find_model(
-            str(name_or_path), hf_file=options.hf_file, offline=options.offline, progress=progress
-        )
+    path = find_model(
+        str(name_or_path),
+        hf_file=options.hf_file,
+        offline=options.offline,
+        download=download,
+        progress=progress,
+    )
     checkpoint = open_checkpoint(path)
     return checkpoint, read_weights(checkpoint, options.quantize)
 
 
 def make_backend(weights: Weights, plan: Plan, progress: Progress = silent) -> Backend:
-    # Each back end is imported only when chosen: Numba and PyTorch take seconds.
+    # Each back end is imported only when it is chosen, since a plain install has no PyTorch.
+    common = weights, plan.capacity, plan.threads
+    if plan.card and plan.split:
+        from halfbyte.backends.hybrid.backend import HybridBackend
+
+        return HybridBackend(*common, plan.split, progress)
+    if plan.card:
+        from halfbyte.backends.gpu.backend import GpuBackend
+
+        return GpuBackend(*common, progress)
+    if plan.split and plan.split.ram_slots:
+        from halfbyte.backends.hybrid.paged import PagedBackend
+
+        return PagedBackend(*common, plan.split.ram_slots, progress)
     from halfbyte.backends.cpu.backend import CpuBackend
 
-    return CpuBackend(weights, plan.capacity, plan.threads, progress)
+    return CpuBackend(*common, progress)

@@ -19,8 +19,6 @@ class Card:
     total: int = 0
     free: int = 0  # before this process takes any
     driver_bytes: int = 400 * MIB  # what the driver takes for any process that uses the card
-    bandwidth: float | None = None  # of its memory, in bytes a second, as rated
-    link: float | None = None  # from the host, likewise
     problem: str | None = None  # why it cannot be used, and the cure
     uuid: str = ""
 
@@ -76,28 +74,18 @@ def _ask_nvml(index: int) -> Card:
     try:
         handle = nvml.nvmlDeviceGetHandleByIndex(index)
         memory = nvml.nvmlDeviceGetMemoryInfo(handle)
-        card = Card(nvml.nvmlDeviceGetName(handle), "NVIDIA", memory.total, memory.free)
-        card = replace(card, uuid=nvml.nvmlDeviceGetUUID(handle))
+        card = Card(
+            nvml.nvmlDeviceGetName(handle),
+            "NVIDIA",
+            memory.total,
+            memory.free,
+            uuid=nvml.nvmlDeviceGetUUID(handle),
+        )
         if nvml.nvmlDeviceGetCudaComputeCapability(handle) < (7, 5):
             return replace(card, problem="it is older than Turing (GTX 16, RTX 20), the oldest supported")
     except nvml.NVMLError as error:
         return Card("NVIDIA card", "NVIDIA", problem=f"it does not answer ({error}); check with nvidia-smi")
-    try:
-        clock, bits = (
-            nvml.nvmlDeviceGetMaxClockInfo(handle, nvml.NVML_CLOCK_MEM),
-            nvml.nvmlDeviceGetMemoryBusWidth(handle),
-        )
-        generation, lanes = (
-            nvml.nvmlDeviceGetMaxPcieLinkGeneration(handle),
-            nvml.nvmlDeviceGetCurrPcieLinkWidth(handle),
-        )
-        # The driver reserves a stack for every thread that the card can hold.
-        driver = 100 * MIB + nvml.nvmlDeviceGetNumGpuCores(handle) * 25 * 1024
-    except nvml.NVMLError:  # virtual cards do not tell
-        return card
-    return replace(
-        card, driver_bytes=driver, bandwidth=clock * 2e6 * bits / 8, link=2**generation * lanes * 1.23e8
-    )
+    return card
 
 
 def _amd(slot: Path, root: Path) -> Card | None:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from halfbyte.backends.hybrid.footprint import Split
 from halfbyte.model.step import Capacity
 from halfbyte.placement.cards import Card
 from halfbyte.sizes import format_size
@@ -27,9 +28,8 @@ class Plan:
     parts: tuple[Part, ...]
     gpu_budget: int  # the most that the plan was allowed
     ram_budget: int
-    host_layers: tuple[int, ...] = ()  # with a card: the layers whose experts do not live on it
-    cache_slots: int = 0  # experts of those layers that the card keeps copies of
-    ram_slots: int | None = None  # experts that RAM holds at a time, if it cannot hold them all
+    split: Split | None = None  # None if all the weights live where they are used
+    cached_experts: int = 0  # on the card, at most
     notes: tuple[str, ...] = ()  # what the user did not ask for, or may want to change
 
     @property
@@ -50,6 +50,10 @@ class Plan:
         """The peak, with the context full."""
         return self.bytes_in("ram")
 
+    @property
+    def fits(self) -> bool:
+        return self.gpu_bytes <= self.gpu_budget and self.ram_bytes <= self.ram_budget
+
     def bytes_in(self, place: Place) -> int:
         return sum(part.nbytes for part in self.parts if part.place == place)
 
@@ -59,14 +63,19 @@ class Plan:
         threads = f"{self.threads} thread{'s' * (self.threads > 1)} ({self.threads_reason})"
         if not self.card:
             lines = [f"On the CPU with {threads}, in {ram}"]
-        elif not self.host_layers:
+        elif not self.split:
             lines = [f"On {self.card.name}, in {format_size(self.gpu_bytes)}"]
         else:
-            cache = f", with a cache of {self.cache_slots} experts" if self.cache_slots else ""
+            cache = f", with a cache of {self.cached_experts} experts" if self.cached_experts else ""
             lines = [
                 f"On {self.card.name}, in {format_size(self.gpu_bytes)}{cache}",
-                f"The experts of {len(self.host_layers)} layers are in {ram}, on {threads}",
+                f"The experts of {len(self.split.layers)} layers are in {ram}, on {threads}",
             ]
+        if self.split and self.split.ram_slots:
+            lines.append(
+                f"The model is larger than the free RAM, which keeps {self.split.ram_slots:,} experts. "
+                "The others are read from the disk when they are picked, which is much slower"
+            )
         capacity = self.capacity
         lines.append(
             f"Context of {capacity.ctx_size:,} tokens, shared by up to {capacity.sequences} sequences; "

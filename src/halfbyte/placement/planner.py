@@ -1,37 +1,230 @@
-"""From a model, a machine and the user's options to a plan."""
+"""From a model, a machine and the user's options to a plan. Nothing here touches the machine.
 
+In order of preference: everything where it is used, with as much context as fits; with a card, the
+experts in RAM and the rest of the card as their cache; and last, RAM as a cache over the file.
+"""
+
+from bisect import bisect_left
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+from halfbyte.backends.gpu.footprint import cache_bytes
+from halfbyte.backends.hybrid.footprint import LEAST_RING, Split, loans, slab_bytes
 from halfbyte.errors import DeviceError
-from halfbyte.model.step import PAGE, Capacity
+from halfbyte.model.step import Capacity
 from halfbyte.model.weights import Weights
 from halfbyte.options import Options
+from halfbyte.placement import wishes
+from halfbyte.placement.estimate import decode_speed, typical_bandwidths
 from halfbyte.placement.hardware import Hardware
-from halfbyte.placement.plan import Part, Plan
+from halfbyte.placement.memory import Memory
+from halfbyte.placement.plan import Plan
 from halfbyte.sizes import MIB, format_size
+
+AMPLE_CONTEXT = 32768  # enough for long reasoning, so more has to be cheap
+
+
+class Steps(NamedTuple):
+    tokens: int
+    sequences: int
+    snapshots: int  # of the sliding windows, for the prefix cache
+
+
+LEAN = Steps(512, 4, 8)
+CPU_STEPS = (Steps(1024, 16, 64), LEAN)
+GPU_STEPS = (Steps(8192, 32, 64), Steps(4096, 16, 32), Steps(2048, 8, 16), LEAN)
+# Every chunk of a prompt brings the experts over the link, or from the disk, once more.
+SPLIT_STEPS = tuple(LEAN._replace(tokens=tokens) for tokens in (16384, 8192, 4096, 2048, 1024, 512))
 
 
 def make_plan(weights: Weights, hardware: Hardware, options: Options) -> Plan:
-    config = weights.config
-    if options.device == "gpu":
-        raise DeviceError("no usable card was found; leave out --device gpu to run on the CPU")
-    budget = min(hardware.ram, options.size("ram") or hardware.ram)
-    ctx_size = min(options.ctx_size or config.context_length, config.context_length)
-    while True:
-        tokens = min(options.ubatch_size or 1024, options.batch_size or ctx_size, ctx_size)
-        capacity = Capacity.sized(ctx_size, config.window, tokens, options.parallel or 16)
-        pages = sum(capacity.pages[sliding] for sliding in config.sliding)
-        parts = (
-            Part("weights", "ram", weights.nbytes),
-            Part("KV cache", "ram", pages * PAGE * config.kv_heads * 256),
-            Part("program", "ram", 500 * MIB),
+    """Raises DeviceError, with the numbers and what to change, if nothing fits."""
+    planner = Planner(weights, hardware, options)
+    plan = planner.best()
+    if not plan.fits:
+        raise DeviceError(planner.complaint(plan))
+    return replace(plan, notes=(*planner.notes, *planner.remarks(plan)))
+
+
+class Planner:
+    """Its searches return a plan that fits or, failing that, the smallest that they tried."""
+
+    def __init__(self, weights: Weights, hardware: Hardware, options: Options) -> None:
+        self.weights, self.config, self.hardware, self.options = weights, weights.config, hardware, options
+        self.notes: list[str] = []
+        self.card = wishes.choose_card(hardware, options, self.notes)
+        self.memory = Memory(weights, self.card)
+        self.layers = tuple(range(self.config.layers))
+        self.away = wishes.host_layers(len(self.layers), options, self.notes) if self.card else None
+
+        margin = options.fit_target * MIB if options.fit else 0
+        self.gpu_budget = _budget(self.card.free, margin, options.size("gpu_memory")) if self.card else 0
+        self.ram_budget = _budget(hardware.ram, 0, options.size("ram"))
+        # RAM's margin limits what may grow. It never sends a model to the disk that would have fitted.
+        self.ram_to_grow = _budget(hardware.ram, margin, options.size("ram"))
+
+        whole = self.config.context_length
+        most = min(options.ctx_size or whole, whole)
+        least = min(options.fit_ctx, most) if options.fit and options.ctx_size is None else most
+        self.contexts = sorted({least, *range(least // 1024 * 1024 + 1024, most, 1024), most})
+
+    def best(self) -> Plan:
+        if not self.card:
+            plan = self.whole(CPU_STEPS)
+            return plan if plan.fits else self.cached(self.layers)
+        cache = self.options.size("expert_cache")
+        if self.away:
+            return self.cached(self.away, cache or 0)
+        if self.away is None and cache:
+            return self.cached(self.layers, cache)
+        plan = self.whole(GPU_STEPS)
+        if plan.fits or self.away is not None or not self.options.fit:
+            return plan
+        # Whole layers on the card need no copy in RAM: as many as fit if there is to be no cache,
+        # and otherwise as few as it takes.
+        counts = range(1, len(self.layers) + 1)
+        for count in counts if cache == 0 else reversed(counts):
+            plan = self.cached(self.layers[:count], cache)
+            if plan.fits and plan.split and not plan.split.ram_slots:
+                return plan
+        return self.cached(self.layers, cache)
+
+    def whole(self, choices: tuple[Steps, ...]) -> Plan:
+        """The longest context, and among the plans that reach a good one, the one with the largest steps."""
+        plans = [self._longest(steps, None) for steps in choices]
+        for wanted in (self.contexts[-1], AMPLE_CONTEXT):
+            for plan in plans:
+                if self._fits_well(plan) and plan.ctx_size >= wanted:
+                    return plan
+        return plans[-1]
+
+    def cached(self, layers: tuple[int, ...], cache: int | None = None) -> Plan:
+        """The experts of `layers` live elsewhere. The card caches `cache` bytes of them, or all it can."""
+        slab, experts = slab_bytes(self.weights, layers), len(layers) * self.config.experts
+        split = Split(layers, min((cache or 0) // slab, experts) if self.card else 0)
+        if not self.card or self._plan(self.contexts[0], LEAN, split).ram_bytes > self.ram_budget:
+            split = replace(split, ram_slots=self.config.experts)
+        if self.card and cache is not None:  # no cache competes for what is left on the card
+            ample = self.contexts[min(bisect_left(self.contexts, AMPLE_CONTEXT), len(self.contexts) - 1)]
+            plans = [self._longest(steps, split) for steps in SPLIT_STEPS]
+            plan = next((plan for plan in plans if plan.fits and plan.ctx_size >= ample), plans[-1])
+        else:
+            plan = self._modest(split)
+        capacity, lent = plan.capacity, 0
+        if self.card and cache is None and plan.fits:
+            slots = min(LEAST_RING + (self.gpu_budget - plan.gpu_bytes) // slab, experts)
+            split, lent = (
+                replace(split, cache_slots=slots, borrows=True),
+                len(list(loans(self.config, capacity.tokens, slab))),
+            )
+        if split.ram_slots:
+            more = max(0, self.ram_to_grow - plan.ram_bytes) // slab
+            split = replace(split, ram_slots=min(split.ram_slots + more, experts))
+        cached = min(split.cache_slots + lent, experts)
+        return replace(plan, split=split, parts=self.memory.parts(capacity, split), cached_experts=cached)
+
+    def _modest(self, split: Split) -> Plan:
+        """A context and a chunk that leave most of the spare memory to the cache."""
+        least = self._plan(self.contexts[0], LEAN, split)
+        spare = self.gpu_budget - least.gpu_bytes if self.card else self.ram_to_grow - least.ram_bytes
+
+        def cost(plan: Plan, before: Plan) -> int:
+            if self.card:  # whose scratch is lent to the cache
+                return cache_bytes(self.config, plan.capacity) - cache_bytes(self.config, before.capacity)
+            return plan.ram_bytes - before.ram_bytes
+
+        plan = least
+        for ctx_size in self.contexts:
+            longer = self._plan(ctx_size, LEAN, split) if ctx_size.bit_count() == 1 else least
+            if longer is not least and cost(longer, least) <= spare / (3 if ctx_size <= AMPLE_CONTEXT else 8):
+                plan = longer
+        larger = (self._plan(plan.ctx_size, steps, split) for steps in SPLIT_STEPS)
+        share = 4 if self.card else 16
+        return next((other for other in larger if other.fits and cost(other, plan) <= spare / share), plan)
+
+    def _longest(self, steps: Steps, split: Split | None) -> Plan:
+        fitting = bisect_left(
+            self.contexts, True, key=lambda n: not self._fits_well(self._plan(n, steps, split))
         )
+        return self._plan(self.contexts[max(fitting - 1, 0)], steps, split)
+
+    def _fits_well(self, plan: Plan) -> bool:
+        return plan.fits and (self.card is not None or plan.ram_bytes <= self.ram_to_grow)
+
+    def _plan(self, ctx_size: int, steps: Steps, split: Split | None) -> Plan:
+        options, hardware = self.options, self.hardware
+        # A chunk of half the context reads any prompt in two, in half the scratch memory.
+        tokens = options.ubatch_size or min(steps.tokens, max(ctx_size // 2, LEAN.tokens))
+        tokens = min(tokens, options.batch_size or tokens, ctx_size)
+        sized = Capacity.sized(
+            ctx_size, self.config.window, tokens, options.parallel or steps.sequences, steps.snapshots
+        )
+        capacity = replace(sized, key_type=options.cache_type_k, value_type=options.cache_type_v)
         threads = (
             (options.threads, "as asked") if options.threads else (hardware.threads, hardware.threads_reason)
         )
-        plan = Plan(None, capacity, *threads, parts, 0, budget)
-        if plan.ram_bytes <= budget:
-            return plan
-        if options.ctx_size is not None or ctx_size // 2 < options.fit_ctx:
-            raise DeviceError(
-                f"the model needs {format_size(plan.ram_bytes)} of RAM, and {format_size(budget)} is free"
+        parts = self.memory.parts(capacity, split)
+        return Plan(self.card, capacity, *threads, parts, self.gpu_budget, self.ram_budget, split)
+
+    def remarks(self, plan: Plan) -> Iterator[str]:
+        options, whole = self.options, self.config.context_length
+        if options.ctx_size is None and plan.ctx_size < whole:
+            yield f"The context is less than the model's {whole:,} tokens, to save memory; -c sets it"
+        if options.ctx_size and options.ctx_size > whole:
+            yield f"The context is cut to the model's {whole:,} tokens"
+        if options.flash_attn == "off":
+            yield "-fa off changes nothing: attention is always fused, with the same result"
+        if options.threads and options.threads > self.hardware.threads and (plan.split or not plan.card):
+            yield f"{self.hardware.threads} threads may be faster ({self.hardware.threads_reason})"
+        if self.away and options.expert_cache is None:
+            yield from self._cache_advice(plan, self.cached(self.away))
+        if plan.card and not plan.split and options.size("expert_cache"):
+            yield "--expert-cache changes nothing: all the experts are on the card"
+
+    def _cache_advice(self, plan: Plan, cached: Plan) -> Iterator[str]:
+        if cached.fits and cached.split:
+            size = cached.split.cache_slots * slab_bytes(self.weights, cached.split.layers)
+            cached, speeds = (
+                replace(cached, cached_experts=cached.split.cache_slots),
+                typical_bandwidths(self.card),
             )
-        ctx_size //= 2
+            gain = decode_speed(self.weights, cached, speeds) / decode_speed(self.weights, plan, speeds)
+            yield (
+                f"No experts are cached. --expert-cache {max(1, size // MIB)}MiB would fit, with a "
+                f"context of {cached.ctx_size:,} tokens, and should decode about {gain:.1f} times as fast"
+            )
+
+    def complaint(self, plan: Plan) -> str:
+        options, on_card = self.options, plan.gpu_bytes > plan.gpu_budget
+        place, memory = ("gpu", "GPU memory") if on_card else ("ram", "RAM")
+        parts = sorted((part for part in plan.parts if part.place == place), key=lambda part: -part.nbytes)
+        largest = ", ".join(f"{part.name} {format_size(part.nbytes)}" for part in parts[:3])
+        need, budget = (plan.gpu_bytes, plan.gpu_budget) if on_card else (plan.ram_bytes, plan.ram_budget)
+        limit = "gpu_memory" if on_card else "ram"
+        cures = {
+            "leave out -ngl, -ncmoe and -ot": on_card and self.away not in (None, self.layers),
+            "leave --fit on": not options.fit,
+            "lower -c": plan.ctx_size > 4096 and options.ctx_size is not None,
+            "lower --fit-ctx": plan.ctx_size > 4096 and options.ctx_size is None and options.fit,
+            "lower -ub": plan.capacity.tokens > LEAN.tokens,
+            "lower -np": plan.capacity.sequences > LEAN.sequences,
+            "lower --expert-cache": on_card and bool(options.size("expert_cache")),
+            "lower --fit-target": on_card
+            and options.gpu_memory is None
+            and need - budget <= options.fit_target * MIB,
+            f"raise --{limit.replace('_', '-')}": options.size(limit) == budget,
+            "close other programs": options.size(limit) != budget,
+            "use --device cpu": on_card,
+        }
+        *others, last = (cure for cure, helps in cures.items() if helps)
+        return (
+            f"the model needs {format_size(need)} of {memory} ({largest}), {format_size(need - budget)} "
+            f"more than the {format_size(budget)} that it may use: "
+            + (f"{', '.join(others)} or {last}" if others else last)
+        )
+
+
+def _budget(free: int, margin: int, limit: int | None) -> int:
+    """A limit that the user set is all for the plan: no margin comes off it."""
+    return limit if limit is not None and limit <= free else max(0, free - margin)

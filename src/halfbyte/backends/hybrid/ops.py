@@ -1,0 +1,148 @@
+"""The card's operations, with `experts` replaced for the layers whose experts are in RAM."""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from halfbyte import system
+from halfbyte.backends.gpu.card import Card
+from halfbyte.backends.gpu.ops import GpuOps, Residual, Routed, Sum
+from halfbyte.backends.gpu.resident import Resident
+from halfbyte.backends.gpu.scratch import Scratch
+from halfbyte.backends.gpu.tiles import FEW_TOKENS, Tile
+from halfbyte.backends.hybrid import kernels
+from halfbyte.backends.hybrid.cache import Cache
+from halfbyte.backends.hybrid.link import wait_for
+from halfbyte.backends.hybrid.mailbox import Mailbox
+from halfbyte.backends.hybrid.store import Store
+from halfbyte.backends.hybrid.streaming import GROUPS, Stream
+from halfbyte.model.weights import Experts, Normed
+
+POLLS = 30_000_000  # of about a microsecond: then the card gives the CPU up
+ROW = Tile(warps=4)
+
+
+class HybridOps(GpuOps):
+    stream: Stream | None = None  # the back end sets one for each long step
+
+    def __init__(
+        self, card: Card, resident: Resident, scratch: Scratch, store: Store, mailbox: Mailbox, cache: Cache
+    ) -> None:
+        super().__init__(card, resident, scratch)
+        self._store, self._mailbox, self._cache, config = store, mailbox, cache, self.config
+        self._inputs, self._picks, self._gates, self._results, self._flags = map(
+            card.pin, (mailbox.inputs, mailbox.chosen, mailbox.gates, mailbox.results, mailbox.flags)
+        )
+        self.turn = card.send(np.zeros(2, np.int64))  # hand-offs so far, and programs done with this one
+        # Where the card may read experts in RAM, how many of a token's misses it should, and which are where.
+        self.host_slabs = self._flags.view(torch.uint8)
+        self.link_shares = card.send(np.zeros(config.experts_used + 1, np.int32))
+        self.offsets = card.send(np.zeros_like(store.addresses))
+        # A long step's tables: all that the card runs, and then each group. Short steps use the first.
+        shape = 1 + GROUPS + config.experts, config.experts
+        self._host_tables = card.pin(system.allocate(8 * shape[0] * shape[1]).view(np.int64).reshape(shape))
+        self._tables = card.send(np.zeros(shape, np.int64))
+        self._rows = card.pin(system.allocate(8 * len(mailbox.inputs)).view(np.int64))
+
+    def route(self, x: Residual, router: Normed) -> Routed:
+        self._x, self._norm = x.values, self.resident.vector(router.norm)
+        return super().route(x, router)
+
+    def experts(self, routed: Routed, experts: Experts) -> Sum:
+        if experts.layer not in self._store.layers:
+            return super().experts(routed, experts)
+        if self.size.tokens <= FEW_TOKENS:
+            self._hand_off(routed, experts)
+        elif self.stream:
+            self._stream(self.stream, routed, experts)
+        else:
+            self._compile_streaming(routed, experts)
+        return self.combine(routed, self._tables[0])
+
+    def _hand_off(self, routed: Routed, experts: Experts) -> None:
+        """All inside the captured step: the card runs the hits while the CPU runs the misses."""
+        config, tokens, counts, layer = self.config, self.size.tokens, self.scratch.step.counts, experts.layer
+        self._launch(
+            kernels.post, tokens,
+            counts, self._x, self._norm, routed.chosen, routed.gates,
+            self._cache.table_on_card[layer], self._tables[0],
+            self.link_shares, self.host_slabs, self.offsets[layer],
+            self._inputs, self._picks, self._gates, self._flags, self.turn,
+            config.norm_eps, config.width, config.experts_used,
+        )  # fmt: skip
+        self.sort(routed)
+        self.products(routed, experts, self._tables[0])
+        self._launch(
+            kernels.collect, tokens,
+            counts, self._x, self._results, self._flags, self.turn,
+            POLLS, config.residual_scale, config.width,
+        )  # fmt: skip
+
+    def _stream(self, stream: Stream, routed: Routed, experts: Experts) -> None:
+        card, config, mailbox, layer = self.card, self.config, self._mailbox, experts.layer
+        picks, cached = self.size.tokens * config.experts_used, self._cache.table[layer]
+        routing = card.fetch(routed.chosen[:picks], routed.gates[:picks])
+        self.sort(routed)
+        if cached.any():
+            self.products(routed, experts, self._cache.table_on_card[layer], np.count_nonzero(cached))
+        chosen, gates = (values.reshape(-1, config.experts_used) for values in routing())
+        room = picks if self.size.tokens <= len(mailbox.inputs) else len(mailbox.inputs)
+        groups, on_cpu = stream.share_out(layer, np.bincount(chosen.ravel(), minlength=config.experts), room)
+
+        addresses = np.zeros_like(cached)
+        addresses[on_cpu] = self._store.addresses[layer, on_cpu]
+        rows = np.flatnonzero(addresses[chosen].any(1))
+        self._rows.numpy()[: len(rows)] = rows
+        self._gather(len(rows))
+        gathered = self._cache.link.mark()
+
+        tables = self._host_tables.numpy()[: 1 + len(groups)]
+        tables[0], tables[1:] = cached, 0
+        for table, group in zip(tables[1:], groups, strict=True):
+            table[group.experts] = [slot.data_ptr() for slot in group.slots[: len(group.experts)]]
+            tables[0] |= table
+        self._pull(len(tables))
+        for index in stream.arrivals(layer, groups):
+            self.products(routed, experts, self._tables[1 + index], len(groups[index].experts))
+        if later := [number for number in self._store.layers if number > layer]:
+            stream.send_ahead(later[0])
+
+        if len(rows):
+            mailbox.chosen[: len(rows)], mailbox.gates[: len(rows)] = chosen[rows], gates[rows]
+            wait_for(gathered)
+            mailbox.compute(layer, len(rows), addresses)
+            self._scatter(len(rows))
+
+    def _compile_streaming(self, routed: Routed, experts: Experts) -> None:
+        self.sort(routed)
+        self.products(routed, experts, self._tables[0])
+        self._gather(1)
+        self._pull(1)
+        self._scatter(1)
+
+    def _gather(self, count: int) -> None:
+        config = self.config
+        self._launch(
+            kernels.gather,
+            count,
+            self._x,
+            self._norm,
+            self._rows,
+            self._inputs,
+            config.norm_eps,
+            config.width,
+        )
+
+    def _scatter(self, count: int) -> None:
+        config = self.config
+        self._launch(
+            kernels.scatter, count, self._x, self._rows, self._results, config.residual_scale, config.width
+        )
+
+    def _pull(self, count: int) -> None:
+        self._launch(kernels.pull, count, self._host_tables, self._tables, self.config.experts)
+
+    def _launch(self, kernel: Any, programs: int, *arguments: object) -> None:
+        if programs:
+            self.card.launch(kernel, (programs,), ROW, *arguments)

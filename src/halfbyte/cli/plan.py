@@ -1,0 +1,112 @@
+"""halfbyte plan"""
+
+import json
+from dataclasses import asdict, replace
+from typing import TYPE_CHECKING
+
+import click
+
+from halfbyte.cli import flags, terminal
+from halfbyte.options import Options
+from halfbyte.sizes import GIB, format_size
+
+if TYPE_CHECKING:
+    from halfbyte.placement.estimate import Bandwidths
+    from halfbyte.placement.plan import Place, Plan
+
+BAR = 40
+
+
+@flags.command
+@flags.model()
+@flags.loading
+@click.option("-o", "--output", type=click.Choice(["table", "json"]), default="table", help="The format.")
+def command(model: str, options: Options, output: str) -> None:
+    """Show where each part of a model would live, and how fast it should run.
+
+    It loads no weights. --gpu-memory and --ram describe a machine other than this one.
+    """
+    from halfbyte.placement.estimate import card_hit_rate, decode_speed
+    from halfbyte.placement.hardware import assume_hardware
+    from halfbyte.placement.planner import make_plan
+    from halfbyte.runtime import open_model
+
+    _, weights = open_model(model, options, download=False)
+    plan = make_plan(weights, assume_hardware(options), options)
+    speeds, sources = _bandwidths(plan)
+    speed, hits = decode_speed(weights, plan, speeds), card_hit_rate(weights, plan)
+    if output == "json":
+        bandwidths = {
+            name: {"bytes_per_second": getattr(speeds, name), "source": sources[name]} for name in sources
+        }
+        estimate = {"decode_tokens_per_second": speed, "hit_rate": hits if plan.cached_experts else None}
+        print(json.dumps(_fields(plan) | {"estimate": estimate | {"bandwidths": bandwidths}}, indent=2))
+        return
+
+    if plan.card:
+        _show(plan, "gpu", f"GPU, {plan.card.name}", plan.gpu_budget)
+    _show(plan, "ram", "RAM", plan.ram_budget)
+    _show(plan, "disk", "Disk")
+    print(*map(terminal.printable, plan.summary()), "", sep="\n")
+    served = f", if the cache serves {hits:.0%} of the picks" if plan.cached_experts else ""
+    print(f"Estimated decode speed: {speed:,.{int(speed < 10)}f} tokens a second{served}")
+    names = {"ram": "RAM", "card": "GPU memory", "link": "link to the GPU", "disk": "disk"}
+    terminal.print_table(
+        [(names[n], f"{getattr(speeds, n) / 1e9:,.0f} GB/s", sources[n]) for n in sources], "  "
+    )
+
+
+def _bandwidths(plan: "Plan") -> tuple["Bandwidths", dict[str, str]]:
+    """The bandwidths, and where each one that matters to this plan came from."""
+    from halfbyte.placement.bandwidth import card_bandwidths, ram_bandwidth
+    from halfbyte.placement.estimate import typical_bandwidths
+    from halfbyte.placement.host import free_ram
+
+    speeds, sources = typical_bandwidths(plan.card), {}
+    if plan.split or not plan.card:
+        speeds = replace(speeds, ram=ram_bandwidth(plan.threads, min(GIB, free_ram() // 4)))
+        sources["ram"] = "measured on this machine"
+    if plan.card:
+        if plan.card.vendor:
+            card, link = card_bandwidths()
+            speeds = replace(speeds, card=card, link=link)
+        source = "measured on this machine" if plan.card.vendor else "typical of a card of this size"
+        sources |= dict.fromkeys(["card", "link"] if plan.split else ["card"], source)
+    if plan.bytes_in("disk"):
+        sources["disk"] = "typical of an NVMe disk"
+    return speeds, sources
+
+
+def _show(plan: "Plan", place: "Place", title: str, budget: int = 0) -> None:
+    if not (total := plan.bytes_in(place)):
+        return
+    print(
+        f"{terminal.printable(title)}: {format_size(total)}"
+        + (f" of {format_size(budget)}" if budget else "")
+    )
+    if budget:
+        filled = max(1, round(BAR * total / budget))
+        print("  [" + "#" * filled + "." * (BAR - filled) + "]")
+    parts = [part for part in plan.parts if part.place == place]
+    terminal.print_table([(p.name.ljust(27), format_size(p.nbytes).rjust(9), p.reason) for p in parts], "  ")
+    print()
+
+
+def _fields(plan: "Plan") -> dict[str, object]:
+    return {
+        "device": plan.device,
+        "card": plan.card and plan.card.name,
+        "gpu_bytes": plan.gpu_bytes,
+        "ram_bytes": plan.ram_bytes,
+        "disk_bytes": plan.bytes_in("disk"),
+        "gpu_budget": plan.gpu_budget,
+        "ram_budget": plan.ram_budget,
+        "ctx_size": plan.ctx_size,
+        "ubatch_size": plan.capacity.tokens,
+        "parallel": plan.capacity.sequences,
+        "threads": plan.threads,
+        "cpu_moe_layers": list(plan.split.layers) if plan.card and plan.split else [],
+        "cached_experts": plan.cached_experts,
+        "parts": [asdict(part) for part in plan.parts],
+        "summary": plan.summary(),
+    }

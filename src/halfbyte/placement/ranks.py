@@ -1,0 +1,188 @@
+"""Plans for several ranks: how many, by which rule, and what each has room for."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from itertools import chain
+
+from halfbyte.backends.parallel.footprint import card_bytes
+from halfbyte.backends.parallel.shares import Division, Rule, Share, share_of
+from halfbyte.errors import DeviceError, HalfbyteError, InputError
+from halfbyte.model.step import Capacity
+from halfbyte.model.weights import Weights
+from halfbyte.options import Options
+from halfbyte.placement import wishes
+from halfbyte.placement.cards import Card
+from halfbyte.placement.hardware import Hardware
+from halfbyte.placement.memory import Memory
+from halfbyte.placement.plan import Part, Plan
+from halfbyte.placement.planner import CPU_STEPS, GPU_STEPS, Planner, make_plan
+from halfbyte.sizes import MIB
+
+_PYTORCH_FOR_GLOO = 250 * MIB
+_SPLIT = {"tensor": "heads and experts' width", "expert": "heads and whole experts", "layer": "layers"}
+
+
+@dataclass(frozen=True)
+class Room:
+    """What one rank may use: its card, and its part of its machine."""
+
+    hardware: Hardware
+    neighbours: int  # ranks on its machine, itself included
+    sharers: int = 1  # ranks on its card
+
+
+@dataclass(frozen=True, kw_only=True)
+class RanksPlan(Plan):
+    """Its own parts are those on rank 0's card, and in the RAM of rank 0's machine."""
+
+    division: Division
+    ranks: tuple[Plan, ...]
+    own_cards: bool
+
+    def summary(self) -> list[str]:
+        lines = [f"On {len(self.ranks)} ranks, split by {_SPLIT[self.division.rule]}"]
+        for rank, plan in enumerate(self.ranks):
+            lines.append(f"Rank {rank}: {plan.summary()[0]}")
+        return [*lines, *super().summary()[1:]]
+
+
+def plan_here(weights: Weights, hardware: Hardware, options: Options) -> Plan:
+    """One rank, unless the user asks for more or the model fits only across this machine's cards."""
+    cards = _usable_cards(hardware, options)
+    asked = options.expert_parallel or options.split_mode not in (None, "none")
+    count = options.ranks or (len(cards) if asked else 1)
+    if count > 1:
+        return plan_ranks(weights, rooms_here(hardware, options, count), options)
+    if len(cards) < 2 or options.ranks or not _may_spread(weights, options):
+        plan = make_plan(weights, hardware, options)
+        if asked and not options.ranks and options.rule != "layer":
+            note = "There is one device, so nothing is split; --tensor-parallel N starts N ranks anyway"
+            return replace(plan, notes=(*plan.notes, note))
+        return plan
+    with suppress(DeviceError):
+        if not (plan := make_plan(weights, hardware, options)).split:
+            return plan
+    for count, rule in _spreads(len(cards)):
+        with suppress(HalfbyteError):
+            plan = plan_ranks(
+                weights, rooms_here(hardware, options, count), replace(options, split_mode=rule)
+            )
+            return replace(
+                plan, notes=(*plan.notes, "The model does not fit on one card; -sm none keeps it to one")
+            )
+    return make_plan(weights, hardware, options)
+
+
+def rooms_here(hardware: Hardware, options: Options, count: int) -> list[Room]:
+    """Ranks that outnumber the cards share them."""
+    cards = _usable_cards(hardware, options)
+    if not cards:
+        return [Room(hardware, count)] * count
+    turns = [rank % len(cards) for rank in range(count)]
+    return [Room(replace(hardware, cards=(cards[turn],)), count, turns.count(turn)) for turn in turns]
+
+
+def plan_ranks(weights: Weights, rooms: Sequence[Room], options: Options) -> RanksPlan:
+    """Every rank keeps all of its share where it computes. The tightest one sets the context."""
+    division = _division(rooms, options)
+    planners = [_planner(share_of(weights, division, rank), room, options) for rank, room in enumerate(rooms)]
+    if len({planner.card is None for planner in planners}) > 1:
+        raise DeviceError("some ranks have a card and some have none; --device cpu runs them all on the CPU")
+    if planners[0].card and not _keeps_experts_on_cards(weights, options):
+        raise InputError(
+            "experts cannot stay in RAM with several ranks: leave out -cmoe, -ncmoe, -ot and -ngl"
+        )
+    plans = [planner.whole(GPU_STEPS if planner.card else CPU_STEPS) for planner in planners]
+    for rank, (planner, plan) in enumerate(zip(planners, plans, strict=True)):
+        if not plan.fits:
+            raise DeviceError(f"on rank {rank} of {len(rooms)}, {planner.complaint(plan)}")
+
+    capacity = _least([plan.capacity for plan in plans])
+    plans = [
+        replace(plan, capacity=capacity, parts=planner.memory.parts(capacity, None))
+        for planner, plan in zip(planners, plans, strict=True)
+    ]
+    first, local = plans[0], plans[: rooms[0].neighbours]
+    notes = [*planners[0].notes, *planners[0].remarks(first)]
+    if shared := any(room.sharers > 1 for room in rooms):
+        notes.append("Ranks that share a card are slower than one rank on it")
+    others = [Part(f"rank {rank}", "ram", plan.ram_bytes) for rank, plan in enumerate(local) if rank]
+    return RanksPlan(
+        *(
+            first.card,
+            capacity,
+            first.threads,
+            first.threads_reason,
+            (*first.parts, *others),
+            first.gpu_budget,
+        ),
+        ram_budget=sum(plan.ram_budget for plan in local),
+        notes=tuple(notes),
+        division=division,
+        ranks=tuple(plans),
+        own_cards=not shared,
+    )
+
+
+@dataclass(frozen=True)
+class _RankMemory(Memory):
+    share: Share
+
+    def parts(self, capacity: Capacity, split: object) -> tuple[Part, ...]:
+        parts = super().parts(capacity, None)
+        if self.card:
+            return *parts, Part("links between ranks", "gpu", card_bytes(self.share, capacity))
+        scratch = sum(part.nbytes for part in parts if part.name == "scratch")
+        return *parts, Part("links between ranks", "ram", _PYTORCH_FOR_GLOO + scratch // 2)
+
+
+def _planner(share: Share, room: Room, options: Options) -> Planner:
+    hardware, ram, vram = room.hardware, options.size("ram"), options.size("gpu_memory")
+    hardware = replace(
+        hardware,
+        ram=hardware.ram // room.neighbours,
+        threads=max(1, hardware.threads // room.neighbours),
+        threads_reason="its part of the cores" if room.neighbours > 1 else hardware.threads_reason,
+        cards=tuple(replace(card, free=card.free // room.sharers) for card in hardware.cards[:1]),
+    )
+    options = replace(options, ram=ram and ram // room.neighbours, gpu_memory=vram and vram // room.sharers)
+    planner = Planner(share.weights, hardware, options)
+    planner.memory = _RankMemory(share.weights, planner.card, share)
+    return planner
+
+
+def _division(rooms: Sequence[Room], options: Options) -> Division:
+    if options.ranks not in (None, len(rooms)):
+        raise InputError(f"the flags ask for {options.ranks} ranks, but torchrun started {len(rooms)}")
+    proportions = options.proportions() or (1.0,) * len(rooms)
+    if options.rule == "layer" and not options.proportions() and all(room.hardware.cards for room in rooms):
+        proportions = tuple(max(1, room.hardware.cards[0].free) / room.sharers for room in rooms)
+    return Division(options.rule, proportions)
+
+
+def _least(capacities: Sequence[Capacity]) -> Capacity:
+    sizes = ("ctx_size", "tokens", "sequences", "outputs")
+    full, sliding = map(min, zip(*(each.pages for each in capacities), strict=True))
+    least = {name: min(getattr(each, name) for each in capacities) for name in sizes}
+    return replace(capacities[0], **least, pages=(full, sliding))
+
+
+def _usable_cards(hardware: Hardware, options: Options) -> list[Card]:
+    if options.wants_cpu or not hardware.gpu_extra or not hardware.cards or hardware.cards[0].problem:
+        return []
+    return [card for card in hardware.cards if not card.problem and card.vendor == hardware.cards[0].vendor]
+
+
+def _keeps_experts_on_cards(weights: Weights, options: Options) -> bool:
+    return not wishes.host_layers(weights.config.layers, options, [])
+
+
+def _may_spread(weights: Weights, options: Options) -> bool:
+    return options.fit and options.expert_cache is None and _keeps_experts_on_cards(weights, options)
+
+
+def _spreads(cards: int) -> Iterator[tuple[int, Rule]]:
+    """Equal shares are the fastest. Whole layers can follow cards of unequal size."""
+    counts = range(2, cards + 1)
+    return chain(((n, "tensor") for n in counts if n.bit_count() == 1), ((n, "layer") for n in counts))
