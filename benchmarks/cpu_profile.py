@@ -63,7 +63,8 @@ def main() -> None:
     args = parser.parse_args()
     start = time.perf_counter()
     _, weights = runtime.open_model(args.model, Options(quantize=args.quantize))
-    deepest = max(sum(s.start + len(s.tokens) + PAGE for s in spans_of(step, 1, np.random.default_rng())) for step in args.steps)  # fmt: skip
+    steps = [spans_of(step, 1, np.random.default_rng()) for step in args.steps]
+    deepest = max(sum(span.start + len(span.tokens) + PAGE for span in spans) for spans in steps)
     backend = CpuBackend(weights, Capacity.sized(deepest, weights.config.window, 2048, 16), args.threads)
     print(f"loaded in {time.perf_counter() - start:.1f} s")
     for pool in backend.ops.pools.values():

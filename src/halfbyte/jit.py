@@ -14,6 +14,8 @@ import platformdirs
 
 # Nothing compiled here allocates or raises, and leaving both out shortens compilation.
 _OPTIONS: dict[str, Any] = {"error_model": "numpy", "_nrt": False}
+_FOR_PYTHON: dict[str, Any] = {"nogil": True, "cache": True, "no_cfunc_wrapper": True}
+_FOR_KERNELS: dict[str, Any] = {"forceinline": True, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
 _lock = threading.RLock()
 
 
@@ -42,13 +44,13 @@ def _own_cache() -> Iterator[None]:
 
 def inline(function: Callable[..., Any]) -> Any:
     """A helper that only compiled code calls."""
-    return numba.njit(forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True, **_OPTIONS)(function)
+    return numba.njit(**_FOR_KERNELS, **_OPTIONS)(function)
 
 
 def native(function: Callable[..., Any]) -> Any:
     """A function that Python calls. It runs without the interpreter's lock."""
     with _own_cache():
-        return numba.njit(nogil=True, cache=True, no_cfunc_wrapper=True, **_OPTIONS)(function)
+        return numba.njit(**_FOR_PYTHON, **_OPTIONS)(function)
 
 
 @cache

@@ -75,7 +75,10 @@ def test_products(workers, form):
         assert (np.abs(error) <= 2e-6 * (np.abs(x) @ np.abs(weights).T + np.abs(bias))).all()
 
 
-@pytest.mark.parametrize(("form", "byte", "value"), [(Form.MXFP4, 0x77, 6), (Form.MXFP4, 0xFF, -6), (Form.Q8, 0x80, -128), (Form.Q8, 0x7F, 127)])  # fmt: skip
+@pytest.mark.parametrize(
+    ("form", "byte", "value"),
+    [(Form.MXFP4, 0x77, 6), (Form.MXFP4, 0xFF, -6), (Form.Q8, 0x80, -128), (Form.Q8, 0x7F, 127)],
+)
 def test_the_largest_codes_do_not_overflow(workers, form, byte, value):
     one = np.uint8([127]) if form == Form.MXFP4 else np.float16([1]).view(np.uint8)
     rows = Rows(form, np.full((16, 2, form.code_bytes), byte, np.uint8), np.tile(one, (16, 2, 1)))

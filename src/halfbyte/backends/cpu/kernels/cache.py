@@ -78,7 +78,7 @@ def cache_writer(key_form: int, value_form: int) -> Callable[..., None]:
         pages: int,
         hadamard: int,
     ) -> None:
-        """`places` holds each token's page * PAGE + its slot there. Queries are also multiplied by `scale`."""
+        """`places` holds each token's page * PAGE + its slot there. Queries also take `scale`."""
         queries = qkv + token * (heads + 2 * kv_heads) * HEAD_BYTES
         angles += token * HEAD_BYTES
         for query in range(queries, queries + heads * HEAD_BYTES, HEAD_BYTES):

@@ -13,7 +13,7 @@ import functools
 import inspect
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 from llvmlite import ir
 from numba import types
@@ -24,7 +24,7 @@ LANES = 16
 I8, I16, I32, I64, F32 = ir.IntType(8), ir.IntType(16), ir.IntType(32), ir.IntType(64), ir.FloatType()
 INTS, FLOATS = ir.VectorType(I32, LANES), ir.VectorType(F32, LANES)
 
-Builder = ir.IRBuilder
+Builder: TypeAlias = ir.IRBuilder
 Value = Any  # an LLVM value while an operation is emitted; a grid or a scalar to the kernels
 
 
@@ -40,7 +40,7 @@ class _GridModel(models.PrimitiveModel):
         super().__init__(manager, grid, ir.ArrayType(grid.item, grid.rows * grid.columns))
 
 
-def _result_type(item: ir.Type | None, arguments: Sequence[types.Type]) -> types.Type:
+def _result_type(item: ir.Type | None, arguments: Sequence[types.Type]) -> Any:
     grids = [argument for argument in arguments if isinstance(argument, Grid)]
     shape = max((g.rows for g in grids), default=1), max((g.columns for g in grids), default=1)
     if item is None:
@@ -79,7 +79,7 @@ def operation(result: ir.Type | None) -> Callable[[Callable[..., Value]], Any]:
         parameters = list(inspect.signature(emit).parameters.values())[1:]
 
         @functools.wraps(emit)
-        def typer(_: Any, *kinds: types.Type) -> Any:
+        def typer(_: Any, *kinds: Any) -> Any:
             constants = {i: kinds[i] for i, p in enumerate(parameters) if p.annotation is int}
             if not all(isinstance(kind, types.IntegerLiteral) for kind in constants.values()):
                 return None

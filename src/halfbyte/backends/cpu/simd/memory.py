@@ -102,8 +102,7 @@ def scratch(b: Builder, nbytes: int) -> Value:
     return b.ptrtoint(memory, I64)
 
 
-@intrinsic
-def invoke(_: Any, function: types.Type, arguments: types.BaseTuple) -> Any:
+def _invoke(_: Any, function: types.Type, arguments: types.BaseTuple) -> Any:
     """Call the C function at an address with a tuple of integers."""
 
     def lower(context: Any, b: Builder, signature: Any, values: Any) -> Value:
@@ -113,6 +112,9 @@ def invoke(_: Any, function: types.Type, arguments: types.BaseTuple) -> Any:
         return context.get_dummy_value()
 
     return types.none(types.int64, arguments), lower
+
+
+invoke: Any = intrinsic(_invoke)
 
 
 @operation(I64)
