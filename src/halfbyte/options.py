@@ -36,6 +36,11 @@ class Options:
     ram: int | str | None = None
     expert_cache: int | str | None = None
 
+    tensor_parallel: int | None = None
+    expert_parallel: bool = False
+    split_mode: Literal["none", "layer", "row", "tensor"] | None = None
+    tensor_split: str | None = None
+
     hf_file: str | None = None
     offline: bool = False
 
@@ -58,6 +63,43 @@ class Options:
         for name in ("gpu_memory", "ram", "expert_cache"):
             self.size(name)
         self.overrides()
+        if self.expert_parallel and self.split_mode in ("none", "layer"):
+            raise InputError(f"--expert-parallel does not go with --split-mode {self.split_mode}")
+        if len(counts := self._rank_counts()) > 1:
+            asked = " and ".join(map(str, sorted(counts)))
+            raise InputError(f"--tensor-parallel, --split-mode and --tensor-split ask for {asked} ranks")
+
+    @property
+    def ranks(self) -> int | None:
+        """How many processes share the model, if the user has said."""
+        return next(iter(self._rank_counts()), None)
+
+    @property
+    def rule(self) -> Literal["tensor", "expert", "layer"]:
+        """How they share it. --tensor-split alone means layers, as in llama-server."""
+        if self.expert_parallel:
+            return "expert"
+        by_default = self.split_mode is None and self.proportions() and not self.tensor_parallel
+        return "layer" if self.split_mode == "layer" or by_default else "tensor"
+
+    def proportions(self) -> tuple[float, ...]:
+        """Each rank's part of `tensor_split`."""
+        try:
+            parts = [float(part) for part in re.split("[,/]", str(self.tensor_split or 0))]
+        except ValueError:
+            parts = [-1]
+        while parts and not parts[-1]:
+            parts.pop()
+        if len(parts) > _MOST_RANKS or not all(0 < part < 1e18 for part in parts):
+            raise InputError(
+                f"--tensor-split takes positive proportions, such as 3,1, not {self.tensor_split!r}; "
+                "CUDA_VISIBLE_DEVICES leaves a card out"
+            )
+        return tuple(parts)
+
+    def _rank_counts(self) -> set[int]:
+        counts = self.tensor_parallel, len(self.proportions()), int(self.split_mode == "none")
+        return set(filter(None, counts))
 
     @property
     def wants_cpu(self) -> bool:
@@ -93,6 +135,7 @@ def flag(name: str) -> str:
 
 
 _ALL_LAYERS = 999
+_MOST_RANKS = 64
 _SWITCH = (True, False)
 _CACHE_TYPES = ("f16", "bf16", "q8_0")
 
@@ -113,6 +156,8 @@ _CHOICES: dict[str, tuple[object, ...]] = {
     "speculate": _SWITCH,
     "cpu_moe": _SWITCH,
     "fit": _SWITCH,
+    "expert_parallel": _SWITCH,
+    "split_mode": (None, "none", "layer", "row", "tensor"),
     "offline": _SWITCH,
 }
 _RANGES = {
@@ -123,6 +168,7 @@ _RANGES = {
     "parallel": (1, 256),
     "gpu_layers": (0, 1 << 31),
     "n_cpu_moe": (0, 1 << 31),
+    "tensor_parallel": (1, _MOST_RANKS),
     "fit_ctx": (1, 1 << 24),
     "fit_target": (0, 1 << 20),
 }

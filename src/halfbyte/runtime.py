@@ -12,8 +12,9 @@ from halfbyte.model.weights import Weights
 from halfbyte.options import Options
 from halfbyte.placement.hardware import assume_hardware, find_hardware
 from halfbyte.placement.plan import Plan
-from halfbyte.placement.planner import make_plan
+from halfbyte.placement.ranks import RanksPlan
 from halfbyte.progress import Progress, silent
+from halfbyte.ranks import plan_model, start_ranks
 
 
 @dataclass
@@ -33,16 +34,18 @@ class Runtime:
 
 def start(name_or_path: str | PathLike[str], options: Options, progress: Progress = silent) -> Runtime:
     checkpoint, weights = open_model(name_or_path, options, progress)
-    plan = make_plan(weights, find_hardware(options), options)
-    return Runtime(
-        checkpoint, weights, plan, Engine(make_backend(weights, plan, progress), options.speculate)
-    )
+    plan = plan_model(weights, find_hardware(options), options)
+    if isinstance(plan, RanksPlan):
+        backend = start_ranks(checkpoint.path, weights, plan, options, progress)
+    else:
+        backend = make_backend(weights, plan, progress)
+    return Runtime(checkpoint, weights, plan, Engine(backend, options.speculate))
 
 
 def plan_for(name_or_path: str | PathLike[str], options: Options) -> Plan:
     """What `start` would choose, on a machine with the `ram` and `gpu_memory` given. It loads no weights."""
     _, weights = open_model(name_or_path, options, download=False)
-    return make_plan(weights, assume_hardware(options), options)
+    return plan_model(weights, assume_hardware(options), options)
 
 
 def open_model(

@@ -86,6 +86,7 @@ def _fold_loading(given: dict[str, Any], others: object) -> dict[str, Any]:
 @click.option("-o", "--output", type=_FORMATS, default="md", help="The format on stdout.")
 @click.option("-oe", "--output-err", type=_FORMATS, help="Also print this format on stderr.")
 @flags.gather(_LOADING, _fold_loading, multiple=True, type=str)
+@flags.ranked
 def command(
     model: str,
     n_prompt: Sequence[str],

@@ -98,6 +98,10 @@ LOADING = (
     Flag("--gpu-memory SIZE", str, "Use no more GPU memory than this, such as 6GiB."),
     Flag("--ram SIZE", str, "Use no more RAM than this."),
     Flag("--expert-cache SIZE", str, "GPU memory for the most used experts."),
+    Flag("--tensor-parallel N", int, "Split the model over N cards, or N processes on the CPU."),
+    Flag("--expert-parallel", None, "Give each of them whole experts, for many users at once."),
+    Flag("-sm --split-mode [none|layer|row|tensor]", str, "How to use several cards."),
+    Flag("-ts --tensor-split N,N", str, "Each card's part, such as 3,1."),
 )
 
 _SAMPLING = (
@@ -128,6 +132,7 @@ _VARIABLES = {
     flag.name: flag.name.upper()
     for flag in (*LOADING, _MODEL[1], _SAMPLING[0], _REASONING[2])
     if flag.name not in ("quantize", "speculate", "gpu_memory", "ram", "expert_cache")
+    and not flag.name.endswith("_parallel")
 } | {
     "model_path": "MODEL",
     "batch_size": "BATCH",
@@ -139,6 +144,22 @@ _VARIABLES = {
 
 def command(callback: Callback) -> click.Command:
     return click.command(cls=Command)(callback)
+
+
+def ranked(callback: Callback) -> Callback:
+    """Put this last. Under torchrun, only rank 0 runs the command; the others compute for it."""
+
+    @functools.wraps(callback)
+    def by_rank(**arguments: Any) -> Any:
+        if "TORCHELASTIC_RUN_ID" not in os.environ or os.environ.get("WORLD_SIZE", "1") == "1":
+            return callback(**arguments)
+        from halfbyte.ranks import take_part
+
+        name = arguments["model"] or next(iter(arguments.get("words", ())), None)
+        options = arguments.get("options") or arguments["setups"][0]
+        return take_part(functools.partial(callback, **arguments), name, options)
+
+    return by_rank
 
 
 def gather(flags: Sequence[Flag], fold: Callback, **settings: Any) -> Callable[[Callback], Callback]:

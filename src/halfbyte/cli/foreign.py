@@ -63,10 +63,8 @@ _TABLE = {
         0, "the KV cache stays with attention; lower --ctx-size or use -ctk q8_0"
     ),
     "--moe-cache-mib": Foreign(1, "use --expert-cache SIZE", ("0",)),
-    "-sm --split-mode": Foreign(1, _CARDS, ("none", "layer")),
-    "-ts --tensor-split": Foreign(1, _CARDS, ("0", "1")),
     "-mg --main-gpu": Foreign(1, _CARDS, ("0",)),
-    "--rpc": Foreign(1, "a model runs on one computer; " + _CARDS),
+    "--rpc": Foreign(1, "use torchrun to span computers; see docs/parallel.md"),
     "--list-devices": Foreign(0, "use `halfbyte plan MODEL`"),
     "-cl --cache-list": Foreign(0, "use `halfbyte list`"),
     "--gpt-oss-20b-default --gpt-oss-120b-default": Foreign(0, "name the model gpt-oss:20b or gpt-oss:120b"),

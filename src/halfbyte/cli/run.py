@@ -36,6 +36,7 @@ MAX_PROMPT_BYTES = 32 << 20
 @flags.reasoning
 @flags.sampling
 @flags.loading
+@flags.ranked
 def command(
     words: tuple[str, ...],
     model: str | None,

@@ -1,0 +1,167 @@
+"""A rank on the CPU: it replays its table in slices, and sums with the other ranks between them."""
+
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from itertools import zip_longest
+
+import numpy as np
+import torch
+
+from halfbyte.backends.cpu.backend import CpuBackend
+from halfbyte.backends.cpu.ops import CpuOps
+from halfbyte.backends.cpu.products import Buffer
+from halfbyte.backends.cpu.sampling import adjusted, sample
+from halfbyte.backends.interface import Draw, Sampled
+from halfbyte.backends.parallel.draws import COLDEST, apportion, narrow, needs_whole_rows
+from halfbyte.backends.parallel.halves import CPU_HALVED, early_capacity, halve
+from halfbyte.backends.parallel.link import HostLink
+from halfbyte.backends.parallel.shares import Share
+from halfbyte.model.forward import forward
+from halfbyte.model.step import Capacity, Span
+from halfbyte.model.weights import Matrix, Weights
+from halfbyte.progress import Progress
+
+
+class RankOps(CpuOps):
+    """Notes each place in the table where a buffer holds only this rank's part of a sum."""
+
+    def __init__(
+        self,
+        share: Share,
+        weights: Weights,
+        capacity: Capacity,
+        slabs: dict[Matrix, np.ndarray],
+        addresses: np.ndarray,
+    ) -> None:
+        super().__init__(weights, capacity, slabs, addresses)
+        self._share = share
+        self.sums: list[tuple[int, Buffer]] = []
+        if share.staged and not share.scores:
+            self._outputs = self._all  # its last layer is not the model's
+
+    def begin(self, spans: Sequence[Span]) -> None:
+        """Tokens that another rank embeds start as zeros here."""
+        own = self._share.embedded
+        ids = [np.asarray(span.tokens) - own.start for span in spans]
+        foreign = [(each < 0) | (each >= len(own)) for each in ids]
+        super().begin([replace(s, tokens=i * ~f) for s, i, f in zip(spans, ids, foreign, strict=True)])
+        self.residual()[np.concatenate(foreign)] = 0
+
+    def residual(self) -> np.ndarray:
+        return self._residual[: self.step.counts[0]]
+
+    def embed(self, embedding: Matrix) -> Buffer:
+        return self._summed(super().embed(embedding))
+
+    def accumulate(self, x: Buffer, delta: Buffer) -> Buffer:
+        return super().accumulate(x, self._summed(delta))
+
+    def _summed(self, part: Buffer) -> Buffer:
+        if not self._share.staged:
+            self.sums.append((len(self.table), part))
+        return part
+
+
+class CpuRank(CpuBackend):
+    ops: RankOps
+
+    def __init__(
+        self, share: Share, link: HostLink, capacity: Capacity, threads: int, progress: Progress
+    ) -> None:
+        self.ops_type = partial(RankOps, share)  # type: ignore[assignment]
+        super().__init__(share.weights, capacity, threads, progress)
+        self.addresses[:] = np.roll(self.addresses, share.first_expert, 1)
+        self._share, self._link = share, link
+        self.summing_seconds = 0.0
+        self._early = None
+        if capacity.tokens >= CPU_HALVED and not share.staged:
+            self._early = RankOps(
+                share, share.weights, early_capacity(capacity), self.ops._slabs, self.addresses
+            )
+            for kind, pool in self._early.pools.items():
+                pool.memory, pool.pages = self.ops.pools[kind].memory, self.ops.pools[kind].pages
+            forward(self._early, share.weights)
+            self._early.table.link()
+
+    def forward(self, spans: Sequence[Span]) -> None:
+        if self._share.staged:
+            return self._stage(spans)
+        halves = [(self.ops, spans)]
+        if self._early and sum(len(span.tokens) for span in spans) >= CPU_HALVED:
+            halves = list(zip((self._early, self.ops), halve(spans), strict=True))
+        for _ in zip_longest(*(self._turns(*half) for half in halves)):
+            pass
+
+    def _turns(self, ops: RankOps, spans: Sequence[Span]) -> Iterator[None]:
+        """Run a step, pausing whenever a sum is on its way."""
+        ops.begin(spans)
+        first = 0
+        for last, part in ops.sums:
+            if not (count := part.tokens.count[0]):
+                continue
+            began = time.perf_counter()
+            start = self._link.reduction(torch.from_numpy(part.values[:count]))
+            self.summing_seconds += time.perf_counter() - began
+            self.workers.run(ops.table.rows[first:last])
+            began = time.perf_counter()
+            wait = start()
+            self.summing_seconds += time.perf_counter() - began
+            yield
+            began = time.perf_counter()
+            wait()
+            self.summing_seconds += time.perf_counter() - began
+            first = last
+        self.workers.run(ops.table.rows[first:])
+
+    def _stage(self, spans: Sequence[Span]) -> None:
+        link = self._link
+        self.ops.begin(spans)
+        residual = torch.from_numpy(self.ops.residual())
+        if link.rank + 1 < link.size:
+            link.receive(residual, link.rank + 1)
+        self.workers.run(self.ops.table.rows)
+        if link.rank:
+            link.send(residual, link.rank - 1)
+
+    def sample(self, draws: Sequence[Draw]) -> Callable[[], list[Sampled]]:
+        if self._share.staged or not draws:
+            return super().sample(draws if self._share.scores else [])
+        sampled = self._from_whole_rows(draws) if needs_whole_rows(draws) else self._from_parts(draws)
+        return lambda: sampled
+
+    def _from_whole_rows(self, draws: Sequence[Draw]) -> list[Sampled]:
+        link, own = self._link, self._logits[[draw.row for draw in draws]]
+        if link.rank:
+            link.post(own, [0])
+            return []
+        return list(map(sample, np.hstack([own, *map(link.take, link.others)]), draws))
+
+    def _from_parts(self, draws: Sequence[Draw]) -> list[Sampled]:
+        link, tokens = self._link, self._share.scores
+        draws = [narrow(draw, tokens) for draw in draws]
+        weighed = link.gather(torch.tensor([_weigh(self._logits[draw.row], draw) for draw in draws]))
+        settings = torch.tensor(
+            [(draw.temperature or COLDEST, draw.temperature and draw.random) for draw in draws]
+        )
+        owners, randoms = apportion(*weighed.unbind(2), *settings.unbind(1))
+        picked = [
+            sample(self._logits[draw.row], replace(draw, random=random)).token if owner == link.rank else -1
+            for draw, owner, random in zip(draws, owners[0].tolist(), randoms.tolist(), strict=True)
+        ]
+        own = torch.tensor([token + tokens.start * (token >= 0) for token in picked])
+        return [Sampled(token) for token in link.gather(own).amax(0).tolist()]
+
+    def close(self) -> None:
+        super().close()
+        del self._early, self._link
+
+
+def _weigh(logits: np.ndarray, draw: Draw) -> tuple[float, float]:
+    """The peak and the total that `apportion` takes."""
+    logits = adjusted(logits, draw)
+    peak = float(logits.max())
+    if draw.temperature < 1e-6 or not np.isfinite(peak):
+        return np.inf if np.isnan(peak) else peak, 1.0
+    return peak, float(np.exp((logits - peak) * np.float32(1 / draw.temperature)).sum())

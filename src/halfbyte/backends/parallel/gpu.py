@@ -1,0 +1,135 @@
+"""A rank on a card. Its sums and draws stay on the card, so it runs ahead as a single card does."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import torch
+from triton import cdiv
+
+from halfbyte.backends.gpu.backend import GpuBackend, step_size
+from halfbyte.backends.gpu.card import Card
+from halfbyte.backends.gpu.kernels import sampling
+from halfbyte.backends.gpu.ops import Size
+from halfbyte.backends.gpu.sampler import Sampler
+from halfbyte.backends.gpu.scratch import Scratch
+from halfbyte.backends.interface import Draw, Sampled
+from halfbyte.backends.parallel.card_link import StagedLink
+from halfbyte.backends.parallel.draws import COLDEST, apportion, narrow, needs_whole_rows
+from halfbyte.backends.parallel.footprint import whole_rows
+from halfbyte.backends.parallel.gpu_ops import InTurn, RankOps
+from halfbyte.backends.parallel.halves import GPU_HALVED, early_capacity, halve
+from halfbyte.backends.parallel.link import Link
+from halfbyte.backends.parallel.shares import Share
+from halfbyte.model.forward import forward
+from halfbyte.model.step import Capacity, Span, Step
+from halfbyte.progress import Progress
+
+
+class GpuRank(GpuBackend):
+    ops: RankOps
+
+    def __init__(
+        self, share: Share, link: Link, capacity: Capacity, threads: int, progress: Progress
+    ) -> None:
+        self._share, self._link = share, link
+        super().__init__(share.weights, capacity, threads, progress)
+        card, tables = self.card, self.resident.tables
+        card.captures = share.staged or not isinstance(link, StagedLink)
+        tables.copy_(tables.roll(share.first_expert, 1))
+        self.ops.link = link
+        self._whole, self._early = self.sampler, None
+        if share.staged:
+            return
+        self.sampler = PartSampler(card, self.scratch, share.scores, link)
+        if link.rank == 0:
+            config, few = whole_rows(share, capacity)
+            self._whole = Sampler(card, Scratch(card, config, few), config.vocab_size)
+        if capacity.tokens >= GPU_HALVED:
+            half = early_capacity(capacity)
+            scratch = Scratch(card, self.config, half)
+            scratch.caches = self.scratch.caches
+            self._early = RankOps(card, self.resident, scratch, share, half.tokens)
+            self._early.link = link
+
+    def make_ops(self) -> RankOps:
+        return RankOps(self.card, self.resident, self.scratch, self._share, self.capacity.tokens)
+
+    def forward(self, spans: Sequence[Span]) -> None:
+        if self._early and sum(len(span.tokens) for span in spans) >= GPU_HALVED:
+            early, spans = halve(spans)
+            step = Step(early_capacity(self.capacity))
+            step.fill(early)
+            self.card.send(step.memory, self._early.scratch.get("step", torch.int32))
+            self._early.size = step_size(int(step.counts[0]), len(early), 0)
+            self._halved = True
+        super().forward(spans)
+
+    _halved = False
+
+    def run(self, size: Size) -> None:
+        link, staged = self._link, self._share.staged
+        if self._early and self._halved:
+            self._halved = False
+            forward(InTurn([self._early, self.ops]), self.weights)  # type: ignore[misc]
+            return
+        if staged and link.rank + 1 < link.size:
+            link.receive(self.ops.part, link.rank + 1)
+        super().run(size)
+        if staged and link.rank:
+            link.send(self.ops.rows(self.scratch.get("residual")), link.rank - 1)
+
+    def sample(self, draws: Sequence[Draw]) -> Callable[[], list[Sampled]]:
+        if not draws or not (self._share.staged or needs_whole_rows(draws)):
+            return super().sample([narrow(draw, self._share.scores) for draw in draws])
+        if not self._share.staged:
+            self._collect([draw.row for draw in draws])
+            draws = [replace(draw, row=index) for index, draw in enumerate(draws)]
+        wait = list if self._link.rank else self._whole.sample(draws)
+        # The next step can start from these tokens before the host has seen them.
+        picked = self._link.gather(self._whole.work.picked[: len(draws)])[0]
+        self.sampler.work.picked[: len(draws)] = picked
+        return wait
+
+    def _collect(self, rows: Sequence[int]) -> None:
+        """Put these rows of every rank's logits side by side on rank 0."""
+        link, width = self._link, self.config.vocab_size
+        for index, row in enumerate(rows):
+            own = self.sampler.work.logits[row * width :][:width]
+            if link.rank:
+                link.send(own, 0)
+                continue
+            whole = self._whole.work.logits[index * self._whole.vocab_size :]
+            whole[:width] = own
+            for rank, tokens in enumerate(self._share.scored[1:], 1):
+                link.receive(whole[tokens.start : tokens.stop], rank)
+
+    def close(self) -> None:
+        for name in ("_whole", "_early", "_link"):
+            vars(self).pop(name, None)
+        super().close()
+
+
+class PartSampler(Sampler):
+    """Draws with no filter, together with the other ranks: see `draws`."""
+
+    def __init__(self, card: Card, scratch: Scratch, tokens: range, link: Link) -> None:
+        super().__init__(card, scratch, len(tokens))
+        self._first, self._link = tokens.start, link
+
+    def draw(self, count: int, filters: Sequence[int]) -> None:
+        work, link = self.work, self._link
+        super().draw(count, ())  # for the peaks and sums that it leaves behind
+        chunks = cdiv(self.vocab_size, self.card.tiles["sample"].depth)
+        peaks, sums = (each[: count * chunks].view(count, chunks) for each in (work.peaks, work.sums))
+        weighed = link.gather(torch.stack([peaks.amax(1), sums.sum(1)]))
+
+        settings = work.settings[: count * sampling.FIELDS.value].view(count, -1).T
+        randoms, greedy = settings[sampling.RANDOM.value], settings[sampling.LOG_MIN_P.value] == 0
+        temperatures = settings[sampling.TEMPERATURE.value].masked_fill(greedy, COLDEST)
+        owners, rest = apportion(weighed[:, 0], weighed[:, 1], temperatures, randoms)
+        randoms.copy_(rest)
+        super().draw(count, ())
+
+        picked = work.picked[:count]
+        own = (picked + self._first).masked_fill((owners[0] != link.rank) | (picked < 0), -1)
+        picked.copy_(link.gather(own).amax(0))

@@ -1,0 +1,120 @@
+"""A card's operations for one rank. A sum starts in `accumulate`, and whoever reads it next waits."""
+
+from collections.abc import Callable, Iterable, Sequence
+
+import torch
+from triton import cdiv
+
+from halfbyte.backends.gpu.card import Card
+from halfbyte.backends.gpu.ops import GpuOps, Projection, Residual, Routed, Sum
+from halfbyte.backends.gpu.resident import Resident
+from halfbyte.backends.gpu.scratch import Scratch
+from halfbyte.backends.gpu.tiles import FEW_TOKENS, Tile
+from halfbyte.backends.parallel import kernels
+from halfbyte.backends.parallel.link import Link, Wait
+from halfbyte.backends.parallel.shares import Share
+from halfbyte.model.weights import Attention, Experts, Matrix, Normed
+
+_TILE = Tile(tokens=128, depth=2048)
+_WARMED_BYTES = 8 << 20  # about what a card reads in the time of a small sum
+
+
+class RankOps(GpuOps):
+    """`link` is None while the kernels are only being compiled."""
+
+    def __init__(self, card: Card, resident: Resident, scratch: Scratch, share: Share, tokens: int) -> None:
+        super().__init__(card, resident, scratch)
+        self.link: Link | None = None
+        self._share = share
+        self._arriving: Wait | None = None
+        self._part = torch.zeros(max(tokens, FEW_TOKENS) * self.config.width, device=card.device)
+        self._owned = torch.zeros(max(tokens, FEW_TOKENS), 1, device=card.device)
+        cache = 0 if card.interpreted else torch.cuda.get_device_properties(card.device).L2_cache_size
+        self._warmed_bytes = min(_WARMED_BYTES, cache // 2) or _WARMED_BYTES
+
+    def rows(self, buffer: torch.Tensor) -> torch.Tensor:
+        return buffer[: self.size.tokens * self.config.width].view(self.size.tokens, -1)
+
+    @property
+    def part(self) -> torch.Tensor:
+        """This rank's part of a sum or, with whole layers, the residual from the rank before."""
+        return self.rows(self._part)
+
+    def embed(self, embedding: Matrix) -> Residual:
+        own, scratch = self._share.embedded, self.scratch
+        self.card.launch(
+            kernels.own_tokens, (cdiv(self.size.tokens, _TILE.tokens),), _TILE,
+            scratch.step, scratch.get("picked", torch.int32), self._owned, own.start, len(own),
+        )  # fmt: skip
+        x = super().embed(embedding)
+        if not self._share.staged:
+            self._start(self.rows(x.values).mul_(self._owned[: self.size.tokens]))
+        elif not own:
+            self.rows(x.values).copy_(self.part)
+        return x
+
+    def qkv(self, x: Residual, attention: Attention) -> torch.Tensor:
+        self._arrive(attention.qkv)
+        return super().qkv(x, attention)
+
+    def route(self, x: Residual, router: Normed) -> Routed:
+        self._arrive(router.matrix)
+        return super().route(x, router)
+
+    def experts(self, routed: Routed, experts: Experts) -> Sum:
+        if len(experts.each) == self.config.experts:
+            return super().experts(routed, experts)
+        table = self.resident.tables[experts.layer]
+        self.sort(routed)
+        self.products(routed, experts, table, present=len(experts.each))
+        return self.combine(routed, table)
+
+    def accumulate(self, x: Residual, delta: Projection | Sum) -> Residual:
+        if self._share.staged:
+            return super().accumulate(x, delta)
+        self.evaluate(delta, self._part)
+        self._start(self.part)
+        return super().accumulate(x, Sum(extra=self._part))
+
+    def logits(self, x: Residual, head: Normed) -> torch.Tensor:
+        self._arrive(head.matrix)
+        return super().logits(x, head) if self._share.scores else self.settle(x).values
+
+    def _start(self, values: torch.Tensor) -> None:
+        self._arriving = self.link.reduction(values)() if self.link else lambda: None
+
+    def _arrive(self, matrix: Matrix) -> None:
+        """In decoding, all that can be done without the sum is to fetch the weights that come next."""
+        if self._arriving is None:
+            return
+        if self.size.tokens <= FEW_TOKENS:
+            nbytes = min(matrix.nbytes, self._warmed_bytes)
+            grid = (cdiv(nbytes, 32 * _TILE.depth),)
+            self.card.launch(kernels.warm, grid, _TILE, self.resident.slabs[matrix], nbytes, self._owned)
+        self._arriving()
+        self._arriving = None
+
+
+class InTurn:
+    """`Ops` for the halves of a step. A buffer has an item for each half.
+
+    Operations are lazy until `accumulate`, which therefore takes one half all the way to the start
+    of its sum before the other begins.
+    """
+
+    def __init__(self, halves: Sequence[RankOps]) -> None:
+        self._halves = halves
+
+    def embed(self, embedding: Matrix) -> list[Residual]:
+        return [ops.embed(embedding) for ops in self._halves]
+
+    def accumulate(self, x: Iterable[Residual], delta: Iterable[Projection | Sum]) -> list[Residual]:
+        return list(map(RankOps.accumulate, self._halves, x, delta))
+
+    def logits(self, x: Iterable[Residual], head: Normed) -> list[torch.Tensor]:
+        return [ops.logits(own, head) for ops, own in zip(self._halves, x, strict=True)]
+
+    def __getattr__(self, name: str) -> Callable[[Iterable[object], object], Iterable[object]]:
+        return lambda buffer, weights: (
+            getattr(ops, name)(own, weights) for ops, own in zip(self._halves, buffer, strict=True)
+        )

@@ -1,0 +1,94 @@
+"""Starts a model on several ranks, and gives the processes that torchrun starts their parts."""
+
+import os
+import sys
+from collections.abc import Callable
+from functools import partial
+from importlib.util import find_spec
+from pathlib import Path
+
+from halfbyte.backends.interface import Backend
+from halfbyte.errors import DeviceError
+from halfbyte.formats.checkpoint import open_checkpoint
+from halfbyte.formats.find import find_model
+from halfbyte.model.reading import read_weights
+from halfbyte.model.weights import Weights
+from halfbyte.options import Options
+from halfbyte.placement.hardware import Hardware, find_hardware
+from halfbyte.placement.plan import Plan
+from halfbyte.placement.ranks import RanksPlan, Room, plan_here, plan_ranks, rooms_here
+from halfbyte.progress import Progress
+
+# Set in rank 0's command under torchrun. The server's child processes inherit it.
+_LEADING = "HALFBYTE_LEADS_RANKS"
+
+
+def plan_model(weights: Weights, hardware: Hardware, options: Options) -> Plan:
+    """On this machine, or on all that torchrun spans."""
+    if _LEADING not in os.environ:
+        return plan_here(weights, hardware, options)
+    from halfbyte.backends.parallel.meeting import Torchrun
+
+    return plan_ranks(weights, Torchrun().descriptions(), options)
+
+
+def start_ranks(
+    path: Path, weights: Weights, plan: RanksPlan, options: Options, progress: Progress
+) -> Backend:
+    _require_pytorch()
+    from halfbyte.backends.parallel.backend import ParallelBackend
+    from halfbyte.backends.parallel.meeting import Torchrun, start_here
+    from halfbyte.backends.parallel.rank import Order, Seat
+
+    seats = tuple(Seat(each.threads, each.card and each.card.uuid) for each in plan.ranks)
+    order = Order(
+        partial(_read, path.absolute(), options), plan.division, plan.capacity, seats, plan.own_cards
+    )
+    meeting = Torchrun().call() if _LEADING in os.environ else start_here(len(seats))
+    return ParallelBackend(weights, order, meeting, progress)
+
+
+def take_part(command: Callable[[], object], model: str | None, options: Options) -> None:
+    """Under torchrun, rank 0 runs the command, and the others serve it until the command ends."""
+    from halfbyte.backends.parallel.meeting import Torchrun
+    from halfbyte.backends.parallel.rank import follow
+
+    torchrun = Torchrun()
+    if torchrun.rank == 0:
+        os.environ[_LEADING] = "1"
+        try:
+            torchrun.introduce(_own_room(options))
+            command()
+        finally:
+            torchrun.dismiss()
+        return
+
+    def find() -> Weights:
+        return _read(find_model(str(model), hf_file=options.hf_file, offline=options.offline), options)
+
+    def leave(reason: str) -> None:
+        print(f"Error: rank {torchrun.rank}: {reason}", file=sys.stderr, flush=True)
+        os._exit(1)
+
+    torchrun.introduce(_own_room(options))
+    for meeting in torchrun.meetings():
+        follow(meeting, leave, find if model else None)
+
+
+def _own_room(options: Options) -> Room:
+    import torch
+
+    index, count = int(os.environ["LOCAL_RANK"]), int(os.environ["LOCAL_WORLD_SIZE"])
+    if not options.wants_cpu and torch.cuda.is_available():
+        torch.cuda.set_device(index % torch.cuda.device_count())
+    hardware = find_hardware(options)  # which lists the current card first
+    return Room(hardware, count, rooms_here(hardware, options, count)[index].sharers)
+
+
+def _read(path: Path, options: Options) -> Weights:
+    return read_weights(open_checkpoint(path), options.quantize)
+
+
+def _require_pytorch() -> None:
+    if not find_spec("torch"):
+        raise DeviceError("several ranks need PyTorch, also on the CPU: pip install 'halfbyte[gpu]'")
