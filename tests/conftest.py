@@ -5,7 +5,12 @@ import os
 import tempfile
 from pathlib import Path
 
+import platformdirs
 import pytest
+
+# Triton reads this when it is imported, which transformers may do before any GPU test is collected.
+if not any(Path(device).exists() for device in ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")):
+    os.environ["TRITON_INTERPRET"] = "1"
 
 ROOT = Path(__file__).parent.parent
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
@@ -55,3 +60,27 @@ def granite_folder():
     from halfbyte.formats.find import find_model
 
     return find_model(GRANITE)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _own_servers(tmp_path_factory):
+    """No test talks to, or shows itself to, the servers that whoever runs it has up."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
+        patch.delenv("HALFBYTE_HOST", raising=False)
+        yield
+
+
+@pytest.fixture
+def home(tmp_path, monkeypatch):
+    """An empty home folder, so that no program's store holds a model. Compiled kernels are still shared."""
+    kernels = os.environ.get("NUMBA_CACHE_DIR") or platformdirs.user_cache_path("halfbyte") / "kernels"
+    monkeypatch.setenv("NUMBA_CACHE_DIR", str(kernels))
+    (folder := tmp_path / "home").mkdir()
+    for variable in ("HOME", "USERPROFILE"):
+        monkeypatch.setenv(variable, str(folder))
+    for variable in ("HF_HOME", "HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE", "XDG_CACHE_HOME", "LLAMA_CACHE"):
+        monkeypatch.delenv(variable, raising=False)
+    monkeypatch.setenv("OLLAMA_MODELS", str(folder / ".ollama" / "models"))
+    monkeypatch.setenv("HF_ENDPOINT", "no-hub://")  # a test that downloads brings a hub of its own
+    return folder

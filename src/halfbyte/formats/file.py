@@ -57,6 +57,13 @@ class File:
     def corrupt(self, fault: str) -> ModelError:
         return ModelError(f"{self.path} is corrupt: {fault}")
 
+    def is_not(self, kind: str) -> ModelError:
+        start = bytes(self.read(0, min(self.size, 24)))
+        if start.startswith(b"version https://git-lfs"):
+            return ModelError(f"{self.path} is only a Git LFS pointer; fetch the file with `git lfs pull`")
+        found = f"it starts with {start!r}" if start else "it is empty"
+        return ModelError(f"{self.path} is not a {kind} file: {found}")
+
     def text(self, offset: int = 0, count: int | None = None) -> str:
         count = self.size if count is None else count
         self.require(offset + count)

@@ -88,6 +88,8 @@ def list_models() -> list[LocalModel]:
 
 def _describe(copy: Copy, checkpoint: Checkpoint, found: list[Copy]) -> LocalModel:
     name = f"{copy.origin}:{tag_of(copy.file)}" if copy.file else copy.origin
+    if copy.file and (first := _best_copy(Reference.parse(name), found)) and first.file != copy.file:
+        name = f"{copy.origin}:{copy.file.removesuffix('.gguf')}"  # two files end in the same tag
     for short, (repository, *_) in SHORT_NAMES.items():
         if copy.origin == repository and copy == _best_copy(Reference.parse(short), found):
             name = short

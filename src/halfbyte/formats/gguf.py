@@ -103,7 +103,7 @@ def _read_file(path: Path) -> tuple[dict[str, Any], list[Stored]]:
     file = File(path)
     cursor = _Cursor(file)
     if file.size < len(MAGIC) or cursor.take(len(MAGIC)) != MAGIC:
-        raise ModelError(f"{path} is not a GGUF file: it starts with {bytes(cursor.header[:24])!r}")
+        raise file.is_not("GGUF")
     if (version := cursor.number("I")) not in (2, 3):
         raise ModelError(f"{path} is GGUF version {version}; halfbyte reads little-endian versions 2 and 3")
     tensor_count, value_count = cursor.number("Q"), cursor.number("Q")
@@ -125,7 +125,7 @@ def _read_file(path: Path) -> tuple[dict[str, Any], list[Stored]]:
         shape = tuple(reversed([cursor.number("Q") for _ in range(rank)]))
         kind, offset = cursor.number("I"), cursor.number("Q")
         if kind not in GGUF_TYPES:
-            raise ModelError(f"{path} stores {name!r} in GGUF type {kind}, which halfbyte does not read")
+            raise ModelError(f"{path} stores {name!r:.80} in GGUF type {kind}, which halfbyte does not read")
         entries.append((name, GGUF_TYPES[kind], shape, offset))
 
     alignment = values.get("general.alignment", 32)

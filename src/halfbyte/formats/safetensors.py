@@ -30,10 +30,9 @@ def _are_sizes(value: Any, lengths: range) -> bool:
 
 def _read_file(path: Path) -> list[Stored]:
     file = File(path)
-    length = int.from_bytes(file.read(0, 8).data, "little")
-    if length > MAX_HEADER_BYTES:
-        start = bytes(file.read(0, min(file.size, 24)))
-        raise ModelError(f"{path} is not a safetensors file: it starts with {start!r}")
+    length = int.from_bytes(file.read(0, min(8, file.size)).data, "little")
+    if not 0 < length <= MAX_HEADER_BYTES:
+        raise file.is_not("safetensors")
     tensors = []
     for name, entry in file.json(8, length).items():
         if name == "__metadata__":

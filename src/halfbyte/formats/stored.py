@@ -24,7 +24,7 @@ class Stored:
 
     def __post_init__(self) -> None:
         if not self.shape or self.shape[-1] % self.type.values:
-            raise self.file.corrupt(f"the rows of {self.name!r} are not whole {self.type.name} blocks")
+            raise self.file.corrupt(f"the rows of {self.name!r:.80} are not whole {self.type.name} blocks")
         self.file.require(self.offset + self.nbytes)
 
     @property

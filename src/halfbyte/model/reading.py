@@ -36,10 +36,7 @@ def read_weights(checkpoint: Checkpoint, quantize: str | None = None) -> Weights
 def _form(parts: Sequence[_Linear], widest: Form | None) -> Form:
     """The smallest form that holds all of the parts, or `widest` if that is smaller."""
     forms = {part.tensor.form for part in parts}
-    if len(forms) == 1 or forms in ({Form.Q8, Form.F16}, {Form.MXFP4, Form.BF16}):
-        form = max(forms)
-    else:
-        form = Form.F32
+    form = max(forms) if len(forms) == 1 or forms == {Form.Q8, Form.F16} else Form.F32
     return form if widest is None else min(form, widest)
 
 

@@ -1,0 +1,130 @@
+"""The commands that people already know parse as they are."""
+
+import math
+import shlex
+import subprocess
+import sys
+
+import click
+import pytest
+
+from halfbyte.cli import flags, group
+from halfbyte.engine.job import Sampling
+from halfbyte.options import Options
+
+
+@flags.command
+@flags.model()
+@flags.loading
+@flags.sampling
+@flags.reasoning
+def echo(**arguments):
+    return arguments
+
+
+def parse(line):
+    return echo.main(shlex.split(line), standalone_mode=False)
+
+
+@pytest.mark.parametrize(
+    ("line", "model", "options"),
+    [
+        (
+            "-hf ggml-org/gpt-oss-20b-GGUF --ctx-size 0 --jinja -ub 2048 -b 2048",
+            "hf.co/ggml-org/gpt-oss-20b-GGUF",
+            Options(ctx_size=0, ubatch_size=2048, batch_size=2048),
+        ),
+        (
+            "-m a.gguf -ngl 999 -cmoe -fa 1 -ctk q8_0 -ctv q8_0 -t 8",
+            "a.gguf",
+            Options(
+                gpu_layers=999,
+                cpu_moe=True,
+                flash_attn="on",
+                cache_type_k="q8_0",
+                cache_type_v="q8_0",
+                threads=8,
+            ),
+        ),
+        ("a --fit on --fit-ctx 8192 --fit-target 512,512", "a", Options(fit_ctx=8192, fit_target=512)),
+        (
+            "-fa a.gguf -ngl -1 -t -1 --n_cpu_moe=3 -dev none",
+            "a.gguf",
+            Options(flash_attn="on", n_cpu_moe=3, device="cpu"),
+        ),
+        (
+            "a -ot exps=CPU -ot 'blk.(1|2).=CUDA0' -fit off",
+            "a",
+            Options(override_tensor="exps=CPU,blk.(1|2).=CUDA0", fit=False),
+        ),
+        ("--speculate off --typical 1.0 -ctxcp 4 -- -a.gguf", "-a.gguf", Options(speculate=False)),
+    ],
+)
+def test_llama_servers_flags(line, model, options):
+    found = parse(line)
+    assert (found["model"], found["options"]) == (model, options)
+
+
+def test_sampling_is_the_models_own_unless_asked():
+    assert parse("a")["sampling"] == Sampling() and parse("a -n -1")["max_tokens"] is None
+    found = parse("a --temp 0 --top_k 40 -s 7 -l 5+1.5 -l 6-inf -n 0")
+    assert found["sampling"] == Sampling(temperature=0, top_k=40, seed=7, logit_bias={5: 1.5, 6: -math.inf})
+    assert found["max_tokens"] == 0
+
+
+@pytest.mark.parametrize(
+    ("line", "effort"),
+    [
+        ("--think a", None),
+        ("a --think=false", "off"),
+        ("--think high a", "high"),
+        ("a --reasoning-effort max", "high"),
+        ("""a --chat-template-kwargs '{"reasoning_effort": "low"}'""", "low"),
+    ],
+)
+def test_each_way_to_set_the_effort(line, effort):
+    assert parse(line)["effort"] == effort
+
+
+def test_the_command_line_outranks_llama_servers_variables(monkeypatch):
+    for name, value in {"MODEL": "b.gguf", "CTX_SIZE": "512", "N_GPU_LAYERS": "5", "CPU_MOE": "1"}.items():
+        monkeypatch.setenv(f"LLAMA_ARG_{name}", value)
+    assert parse("")["model"] == "b.gguf" and parse("a.gguf")["model"] == "a.gguf"
+    assert parse("-c 64")["options"] == Options(ctx_size=64, gpu_layers=5, cpu_moe=True)
+
+
+def test_an_unneeded_flag_is_accepted_but_not_in_silence(capsys):
+    parse("a --no-mmap --cache-reuse 256")
+    assert "Ignoring --no-mmap, --cache-reuse" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("a --mirostat 2", "--mirostat 2 is not supported: use --temp"),
+        ("a --lora x.gguf", "merge it into the model"),
+        ("a --context-shift", "raise --ctx-size"),
+        ("a -ctx 4", "no flag -ctx"),
+        ("a --ctx-sise 4", "did you mean --ctx-size"),
+        ("a -c", "-c needs a value"),
+        ("a --reasoning-effort extreme", "extreme"),
+        ("a -m b", "name one model"),
+        ("", "name a model"),
+        ("""a --chat-template-kwargs '{"builtin_tools": []}'""", "only reasoning_effort"),
+    ],
+)
+def test_what_cannot_be_honoured_is_refused(line, message):
+    with pytest.raises(click.UsageError, match=message):
+        parse(line)
+
+
+def test_help_imports_nothing_heavy():
+    script = f"""
+import sys
+from halfbyte.cli import group
+for command in [[], *zip({group.list_commands(None)})]:
+    group.main([*command, "--help"], standalone_mode=False)
+print(sorted({{"numpy", "numba", "torch", "pydantic", "rich", "huggingface_hub"}} & set(sys.modules)))
+"""
+    output = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout
+    assert output.splitlines()[-1] == "[]"

@@ -1,0 +1,61 @@
+"""A stand-in for the Hugging Face hub, on loopback."""
+
+import hashlib
+import json
+import re
+import threading
+from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+
+class Hub(ThreadingHTTPServer):
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), _Handler)
+        self.url = f"http://127.0.0.1:{self.server_port}"
+        self.repositories = {}  # name -> file -> bytes
+        self.commit = "c" * 40
+        self.sent = []  # (file, first byte) of each download
+        self.ranges = True
+        self.alter = lambda body: body  # what is sent in place of a reply's body
+
+
+class _Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        hub = self.server
+        route = re.match(r"(?:/api/models)?/([^/]+/[^/?]+)(?:/resolve/\w+/(.*))?", self.path)
+        files, name = hub.repositories.get(route[1]), route[2]
+        if files is None or (name and name not in files):
+            return self.reply(404, b"", {"X-Error-Code": "EntryNotFound" if files else "RepoNotFound"})
+        if not name:
+            info = {"id": route[1], "sha": hub.commit, "siblings": [{"rfilename": file} for file in files]}
+            return self.reply(200, json.dumps(info).encode(), {})
+        body = files[name]
+        headers = {"ETag": f'"{hashlib.sha256(body).hexdigest()}"', "X-Repo-Commit": hub.commit}
+        span = hub.ranges and re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))
+        if self.command == "GET":
+            hub.sent.append((name, int(span[1]) if span else 0))
+        body = body[int(span[1]) : int(span[2]) + 1] if span else body
+        return self.reply(206 if span else 200, body, headers, hub.alter)
+
+    do_HEAD = do_GET
+
+    def reply(self, status, body, headers, alter=bytes):
+        self.send_response(status)
+        for name, value in (headers | {"Content-Length": len(body)}).items():
+            self.send_header(name, value)
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(alter(body))
+
+    def log_message(self, *arguments):
+        pass
+
+
+@contextmanager
+def serving():
+    with Hub() as hub:
+        threading.Thread(target=hub.serve_forever, args=(0.01,)).start()
+        try:
+            yield hub
+        finally:
+            hub.shutdown()
