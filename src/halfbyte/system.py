@@ -76,3 +76,11 @@ def patient_threads() -> Iterator[None]:
     finally:
         with contextlib.suppress(OSError):
             os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
+
+
+def offer_core() -> None:
+    """Let another thread that is ready run on this core, without going to sleep."""
+    if sys.platform == "win32":
+        ctypes.windll.kernel32.SwitchToThread()
+    else:
+        os.sched_yield()
