@@ -7,7 +7,7 @@ import time
 from collections.abc import AsyncIterator, Coroutine
 from typing import Any
 
-from halfbyte.placement.hardware import Hardware, find_hardware
+from halfbyte.placement.hardware import Hardware
 from halfbyte.placement.plan import Plan
 from halfbyte.placement.planner import make_plan
 from halfbyte.progress import Progress
@@ -47,7 +47,7 @@ class Pool:
         self.settings, self.progress = settings, progress
         self.slots: list[Slot] = []
         self._switching = asyncio.Lock()
-        self._empty_machine: Hardware | None = None
+        self._first_plan: Plan | None = None  # made when nothing else was loaded, so it saw all the memory
         self._closed: Refusal | None = None
 
     def slot_of(self, entry: Entry) -> Slot | None:
@@ -96,8 +96,9 @@ class Pool:
                     raise self._closed or Refusal(503, "the model was unloaded")
                 log.info("Loading %s", slot.entry.name)
                 started = time.monotonic()
-                settings = self.settings
+                settings, alone = self.settings, not self._others(slot)
                 slot.ready = await slot.child.start(settings.worker, slot.entry.path, settings.options)
+                self._first_plan = slot.plan if alone else self._first_plan
         except Exception:
             self.retire(slot)
             raise
@@ -106,18 +107,22 @@ class Pool:
 
     async def _make_room(self, slot: Slot) -> None:
         """Unload others until this model fits as well as it would alone, so sharing never costs speed."""
-        options = self.settings.options
-        await asyncio.gather(
-            *(other.leaving for other in self._others(slot) if other.leaving and not other.users)
-        )
-        if not self._others(slot) or self._empty_machine is None:
-            self._empty_machine = await asyncio.to_thread(find_hardware, options.device != "cpu")
-            return
-        _, weights = await asyncio.to_thread(open_model, slot.entry.path, options)
-        plan = await asyncio.to_thread(make_plan, weights, self._empty_machine, options)
-        while (others := self._others(slot)) and not self._fits(slot, plan, others):
+        for other in self._others(slot):
+            if other.leaving and not other.users:
+                await other.leaving
+        plan = await asyncio.to_thread(self._plan_alone, slot.entry) if self._others(slot) else None
+        while (others := self._others(slot)) and not (plan and self._fits(slot, plan, others)):
             first = min(others, key=lambda other: (other.users > 0, not other.leaving, other.last_used))
             await self.retire(first)
+
+    def _plan_alone(self, entry: Entry) -> Plan | None:
+        """None if the model cannot share. Asking a card itself would cost this process a context on it."""
+        options, first = self.settings.options, self._first_plan
+        _, weights = open_model(entry.path, options)
+        if not first or (options.tensor_parallel or 1) > 1:
+            return None
+        cards = (first.card,) if first.card else ()
+        return make_plan(weights, Hardware(first.ram_budget, first.threads, cards=cards), options)
 
     def _others(self, slot: Slot) -> list[Slot]:
         return [other for other in self.slots if other is not slot and other.ready]

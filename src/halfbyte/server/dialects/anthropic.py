@@ -127,7 +127,7 @@ class _OutputConfig(Form):
     format: FormatForm | None = None
 
 
-class _Form(SamplingForm):
+class MessagesForm(SamplingForm):
     model: str = ""
     stream: bool = False
     system: _Blocks = []
@@ -265,13 +265,13 @@ class _Writer(Writer):
 
 
 async def create(http: Http) -> Response:
-    form, service = _Form.read(await body_of(http)), service_of(http)
+    form, service = MessagesForm.read(await body_of(http)), service_of(http)
     request, target = form.chat(service.settings.sampling), await service.target(form.model)
     return answer(http, target, [request], _Writer(target.name), form.stream)
 
 
 async def count(http: Http) -> Response:
-    form, service = _Form.read(await body_of(http)), service_of(http)
+    form, service = MessagesForm.read(await body_of(http)), service_of(http)
     tokens = await service.render(await service.target(form.model), form.chat(service.settings.sampling))
     return json_response({"input_tokens": len(tokens)})
 

@@ -88,7 +88,7 @@ class _Writer(Writer):
 
     def heartbeat(self) -> str:
         """Codex does not count SSE comments."""
-        brief = {**self._response, "instructions": None, "tools": [], "output": []}
+        brief: dict[str, Any] = {**self._response, "instructions": None, "tools": [], "output": []}
         return self._start() or self._event("in_progress", response=brief)
 
     def streams(self, refusal: Refusal) -> bool:
