@@ -8,6 +8,7 @@ import platform
 import sys
 import threading
 from collections.abc import Iterator
+from pathlib import Path
 
 import numpy as np
 
@@ -84,3 +85,31 @@ def offer_core() -> None:
         ctypes.windll.kernel32.SwitchToThread()
     else:
         os.sched_yield()
+
+
+def core_groups(count: int) -> list[set[int]]:
+    """The CPUs that this thread may use, in equal groups of neighbours. Empty where that cannot be."""
+    if sys.platform != "linux" or len(allowed := os.sched_getaffinity(0)) < count:
+        return [set()] * count
+
+    def place(cpu: int) -> list[int]:
+        folder = Path(f"/sys/devices/system/cpu/cpu{cpu}/topology")
+        files = (folder / name for name in ("physical_package_id", "core_id"))
+        return [*(int(file.read_text()) for file in files if file.exists()), cpu]
+
+    return [set(group.tolist()) for group in np.array_split(sorted(allowed, key=place), count)]
+
+
+@contextlib.contextmanager
+def on_cores(cpus: set[int]) -> Iterator[None]:
+    """Keep this thread to some CPUs. Threads and processes that it starts meanwhile stay there."""
+    if sys.platform != "linux" or not cpus:
+        yield
+        return
+    before = os.sched_getaffinity(0)
+    with contextlib.suppress(OSError):  # a container's CPUs can be taken away
+        os.sched_setaffinity(0, cpus)
+    try:
+        yield
+    finally:
+        os.sched_setaffinity(0, before)
