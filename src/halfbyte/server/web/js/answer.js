@@ -52,7 +52,10 @@ export class Answer {
     if (reasoning_content) {
       this.#reasoningSince ??= performance.now();
       message.reasoning = (message.reasoning ?? "") + reasoning_content;
-      message.usage = { ...message.usage, reasoning_seconds: (performance.now() - this.#reasoningSince) / 1000 };
+      message.usage = {
+        ...message.usage,
+        reasoning_seconds: (performance.now() - this.#reasoningSince) / 1000,
+      };
     }
   }
 

@@ -12,7 +12,9 @@ async function request(path, options = {}, mayAsk = true) {
     if (response.ok) return response;
     if (response.status === 401 && mayAsk && (await askForKey())) continue;
     const body = await response.json().catch(() => null);
-    throw errorOf(body?.error ?? { message: `The server answered ${response.status} ${response.statusText}.` });
+    throw errorOf(
+      body?.error ?? { message: `The server answered ${response.status} ${response.statusText}.` },
+    );
   }
 }
 

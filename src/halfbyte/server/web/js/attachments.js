@@ -7,7 +7,8 @@ export const MAX_ATTACHED_BYTES = 8 * 2 ** 20; // many times what a context hold
 
 /** The text of a file in UTF-8, or in UTF-16 with a byte order mark, with "\n" ending its lines. */
 export async function readText(file, limit) {
-  if (file.size > limit) throw new Error(`${file.name} is ${size(file.size)}, and the limit is ${size(limit)}.`);
+  if (file.size > limit)
+    throw new Error(`${file.name} is ${size(file.size)}, and the limit is ${size(limit)}.`);
   const decoded = await new Promise((resolve, reject) => {
     const reader = new FileReader(); // unlike file.text(), it honours a byte order mark
     reader.onload = () => resolve(reader.result);
@@ -30,8 +31,18 @@ export async function readText(file, limit) {
 
 /** A file's name, which unfolds to its text. With `remove`, it has a button that calls it. */
 export function fileChip({ name, text }, remove) {
-  const summary = element("summary", {}, element("span", {}, name), element("small", {}, size(new Blob([text]).size)));
+  const summary = element(
+    "summary",
+    {},
+    element("span", {}, name),
+    element("small", {}, size(new Blob([text]).size)),
+  );
   const details = element("details", {}, summary);
   details.addEventListener("toggle", () => details.append(element("pre", {}, text)), { once: true });
-  return element("div", { className: "file" }, details, remove && iconButton("close", `Remove ${name}`, remove));
+  return element(
+    "div",
+    { className: "file" },
+    details,
+    remove && iconButton("close", `Remove ${name}`, remove),
+  );
 }

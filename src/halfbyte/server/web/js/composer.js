@@ -34,7 +34,8 @@ export function showBusy(busy) {
 }
 
 function attach(files) {
-  if (attachments.length + files.length > MAX_FILES) return notify(`A message takes up to ${MAX_FILES} files.`);
+  if (attachments.length + files.length > MAX_FILES)
+    return notify(`A message takes up to ${MAX_FILES} files.`);
   dismissRefusals();
   for (const file of files) {
     reading = reading

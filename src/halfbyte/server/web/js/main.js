@@ -38,7 +38,9 @@ function waitingFor({ reading }) {
     return `Reading the prompt: ${count(reading.processed)} of ${tokens(reading.total)}`;
   }
   if (reading || !["loading", "unloaded"].includes(status)) return "Waiting for the model…";
-  return loading?.total ? `${loading.task}: ${count((100 * loading.done) / loading.total)}%` : "Loading the model…";
+  return loading?.total
+    ? `${loading.task}: ${count((100 * loading.done) / loading.total)}%`
+    : "Loading the model…";
 }
 
 /** Adds a question under `parent` and starts its answer. Returns whether it could. */
@@ -59,7 +61,10 @@ async function answer(parent) {
   follow();
   focusComposer();
   $("announcer").textContent = "";
-  await live.run(props().reasoning === false ? "" : settings.effort, () => conversation === current && repaint());
+  await live.run(
+    props().reasoning === false ? "" : settings.effort,
+    () => conversation === current && repaint(),
+  );
   answers.delete(conversation.id);
   paint();
   $("announcer").textContent = live.message.error ?? "The answer has ended.";

@@ -26,8 +26,10 @@ export function typeset(node) {
   try {
     // Temml refuses \href, \includegraphics and \style unless it is told to trust its input.
     temml.render(tex, node, { displayMode, throwOnError: true, trust: false, maxSize: [20, 200] });
-    // A \label becomes an id, which could take the name of one of the page's own elements.
-    for (const labelled of node.querySelectorAll("[id]")) labelled.removeAttribute("id");
+    // \label could take the id of one of the page's own elements, and \ref would leave the conversation.
+    for (const name of ["id", "href"]) {
+      for (const marked of node.querySelectorAll(`[${name}]`)) marked.removeAttribute(name);
+    }
   } catch (error) {
     Object.assign(node, { textContent: tex, title: error.message }).classList.add("unparsed");
   }
@@ -38,7 +40,8 @@ function findInline(state, silent) {
     pattern.lastIndex = state.pos;
     const match = pattern.exec(state.src);
     if (!match || pattern.lastIndex > state.posMax) continue;
-    if (!silent) Object.assign(state.push("maths", "", 0), { content: match[1], info: display ? "display" : "" });
+    if (!silent)
+      Object.assign(state.push("maths", "", 0), { content: match[1], info: display ? "display" : "" });
     state.pos = pattern.lastIndex;
     return true;
   }

@@ -44,7 +44,13 @@ export class QuestionView {
       {},
       element("div", { className: "files" }, ...attachments.map((file) => fileChip(file))),
       content && element("div", { className: "bubble", dir: "auto" }, content),
-      element("footer", {}, this.#pager.node, copyButton("Copy", () => content), this.#editButton),
+      element(
+        "footer",
+        {},
+        this.#pager.node,
+        copyButton("Copy", () => content),
+        this.#editButton,
+      ),
     );
     this.node = element("article", { className: "question", ariaLabel: "You" }, this.shown);
   }
@@ -59,7 +65,11 @@ export class QuestionView {
     const chips = [...attachments].map((file, index) =>
       fileChip(file, () => attachments.delete(file) && chips[index].remove()),
     );
-    const field = element("textarea", { value: this.message.content, dir: "auto", ariaLabel: "Edited message" });
+    const field = element("textarea", {
+      value: this.message.content,
+      dir: "auto",
+      ariaLabel: "Edited message",
+    });
     const close = () => this.node.replaceChildren(this.shown);
     const cancel = () => {
       close();
@@ -101,7 +111,14 @@ export class AnswerView {
   #footer = element("footer", {}, this.#pager.node, this.#copy, this.#again, this.#figures);
   #chosen = false; // whether the reader has folded or unfolded the reasoning
   #state;
-  node = element("article", { className: "answer" }, this.#reasoning, this.#body.node, this.#status, this.#footer);
+  node = element(
+    "article",
+    { className: "answer" },
+    this.#reasoning,
+    this.#body.node,
+    this.#status,
+    this.#footer,
+  );
 
   constructor(message, actions) {
     this.actions = actions;
@@ -125,7 +142,9 @@ export class AnswerView {
     this.#pager.update(state, this.actions);
     this.#copy.hidden = !content;
     this.#again.disabled = busy;
-    const figures = usage.output_speed ? [tokens(usage.output_tokens), `${rate(usage.output_speed)} tokens/s`] : [];
+    const figures = usage.output_speed
+      ? [tokens(usage.output_tokens), `${rate(usage.output_speed)} tokens/s`]
+      : [];
     setText(this.#figures, [model, ...figures].filter(Boolean).join(" · "));
   }
 

@@ -53,7 +53,12 @@ export function showEngine({ plan, status, statistics = {} }) {
       const share = picks ? statistics[`${key}_hits`] / picks : 0;
       return [
         element("h2", {}, title),
-        element("p", { className: "figure" }, element("b", {}, picks ? `${(100 * share).toFixed(1)}%` : "–"), " hits"),
+        element(
+          "p",
+          { className: "figure" },
+          element("b", {}, picks ? `${(100 * share).toFixed(1)}%` : "–"),
+          " hits",
+        ),
         element("progress", { value: share, ariaLabel: `${title} hit rate` }),
         element("p", {}, `How often a chosen expert ${meaning}, since the model loaded.`),
       ];

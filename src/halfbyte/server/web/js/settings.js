@@ -34,7 +34,10 @@ function apply() {
   document.documentElement.dataset.theme = settings.theme ?? "";
   $("effort").value = settings.effort ?? "";
   // A dot on the button, since these change answers from out of sight.
-  $("settings-open").classList.toggle("changed", Boolean(settings.system?.trim() || Object.keys(sampling()).length));
+  $("settings-open").classList.toggle(
+    "changed",
+    Boolean(settings.system?.trim() || Object.keys(sampling()).length),
+  );
 }
 
 /** The sampling fields that are filled in, as the API names them. */

@@ -25,8 +25,11 @@ export function startSidebar(given) {
   $("import-file").onchange = async ({ target }) => {
     const [file] = target.files;
     target.value = "";
-    const touched = await importJson(file);
-    notify(touched ? `Imported ${touched} conversation${touched > 1 ? "s" : ""}.` : `${file.name} has nothing new.`);
+    const report = (touched) =>
+      touched
+        ? `Imported ${touched} conversation${touched > 1 ? "s" : ""}.`
+        : `${file.name} has nothing new.`;
+    notify(await importJson(file).then(report, (error) => error.message));
     await actions.reload();
   };
 }
@@ -75,7 +78,11 @@ function row({ id, title }) {
     field.focus();
     field.select();
   };
-  const parts = [link, iconButton("edit", "Rename", rename), iconButton("delete", "Delete", () => actions.remove(id))];
+  const parts = [
+    link,
+    iconButton("edit", "Rename", rename),
+    iconButton("delete", "Delete", () => actions.remove(id)),
+  ];
   const item = element("li", {}, ...parts);
   return item;
 }

@@ -50,10 +50,13 @@ function parse(text, name) {
     throw new Error(`${name} is not an export of halfbyte's conversations.`);
   }
   if (file.version !== store.VERSION) {
-    throw new Error(`${name} has format version ${file.version}, and this page reads version ${store.VERSION}.`);
+    throw new Error(
+      `${name} has format version ${file.version}, and this page reads version ${store.VERSION}.`,
+    );
   }
   const damaged = file.conversations.findIndex((conversation) => !isConversation(conversation));
-  if (damaged >= 0) throw new Error(`Conversation ${damaged + 1} of ${name} is damaged, so nothing was imported.`);
+  if (damaged >= 0)
+    throw new Error(`Conversation ${damaged + 1} of ${name} is damaged, so nothing was imported.`);
   return file.conversations;
 }
 
@@ -66,7 +69,8 @@ function isConversation(conversation) {
   if (!/^[\w-]+$/.test(id)) return false; // it goes in the page's address
   const times = new Map([[null, -Infinity]]);
   for (const message of messages) {
-    if (!isMessage(message) || times.has(message.id) || !(times.get(message.parent) < message.created)) return false;
+    if (!isMessage(message) || times.has(message.id) || !(times.get(message.parent) < message.created))
+      return false;
     times.set(message.id, message.created);
   }
   return times.has(leaf);
@@ -77,7 +81,9 @@ function isMessage(message) {
   return (
     ["user", "assistant"].includes(role) &&
     [id, content].every(isText) &&
-    ["reasoning", "model", "finish", "error"].every((name) => message[name] === undefined || isText(message[name])) &&
+    ["reasoning", "model", "finish", "error"].every(
+      (name) => message[name] === undefined || isText(message[name]),
+    ) &&
     Array.isArray(attachments) &&
     attachments.every(isFile) &&
     usage !== null &&

@@ -1,0 +1,153 @@
+"""What a model writes: how it is shown, and what it cannot do."""
+
+import random
+import threading
+
+import pytest
+from playwright.sync_api import expect
+
+from tests.web.browser import ask, ended, send
+from tests.web.scripted import Scripted, long_answer, pieces
+
+# Shows a text, growing through `cuts`, and returns its HTML.
+SHOW = """async ([text, cuts]) => {
+    const markdown = new (await import("./js/markdown.js")).Markdown();
+    for (const cut of cuts) markdown.update(text.slice(0, cut), true);
+    markdown.update(text);
+    document.getElementById("thread").replaceChildren(markdown.node);
+    return markdown.node.innerHTML;
+}"""
+
+
+@pytest.fixture(scope="module")
+def shared(browser):
+    with Scripted() as server, browser.new_context() as context:
+        page = context.new_page()
+        page.goto(server.url)
+        yield page
+
+
+@pytest.mark.parametrize(
+    ("text", "selector", "expected"),
+    [
+        ("a **b** `c`", "strong, code", ["b", "c"]),
+        ("```python\ndef f(): return '<b>'\n```", ".hljs-keyword, .hljs-string", ["def", "return", "'<b>'"]),
+        ("```nonsense\n<b> & $x$\n```", "pre", ["<b> & $x$\n"]),
+        ("```constructor\nx\n```", "pre", ["x\n"]),
+        ("7. a\n8. b", "ol[start='7'] li", ["a", "b"]),
+        ("|a|\n|-:|\n|b<br>c|", "td[style*=right]:has(br)", ["bc"]),
+        (r"\(a_1\), $b_2$ and $$c_3$$", "msub", ["a1", "b2", "c3"]),
+        ("So:\n\\[\nx\n=\ny\n- z\n\\]\nand", "math[display=block], h1, li", ["x=y−z"]),
+        ("- a\n  $$\n  x\n  $$", "li math", ["x"]),
+        ("\\begin{align*}\na &= b\n\\end{align*}", "mtable mi", ["a", "b"]),
+        (r"\(\nosuch{x}\)", ".unparsed", [r"\nosuch{x}"]),
+        ("$5 or $10, $5-$9, $HOME/$USER", "p:not(:has(.maths))", ["$5 or $10, $5-$9, $HOME/$USER"]),
+        ("costs $5, see `a$`", "code", ["a$"]),
+        ("List<String> in main.py <!-- c -->", "p:not(:has(a))", ["List<String> in main.py <!-- c -->"]),
+        ("[a][1]\n\n[1]: http://127.0.0.1/x", "a[href$='/x'][rel~=noreferrer]", ["a"]),
+    ],
+)
+def test_markdown(shared, text, selector, expected):
+    shared.evaluate(SHOW, [text, []])
+    assert shared.locator(".markdown").locator(selector).all_text_contents() == expected
+
+
+def test_any_growth_ends_as_the_whole_text_would(shared):
+    parts = [
+        *("word", " ", "\n", "\n\n", "\r\n", "- ", "1. ", "  ", "    ", "> ", "# ", "---", "===", "**", "`"),
+        *("\n```js\n", "\n```\n", "/* x\n" * 45, "|a|b|\n|-|-|\n", "|c|d|\n", "$$", "$x$", "\\[", "\\]"),
+        *("[a]", "\n\n[a]: http://127.0.0.1/\n", "<br>", "&amp;"),
+    ]
+    chance = random.Random(0)
+    for _ in range(60):
+        text = "".join(chance.choices(parts, k=40))
+        cuts = sorted(chance.choices(range(len(text) + 1), k=25))
+        assert shared.evaluate(SHOW, [text, cuts]) == shared.evaluate(SHOW, [text, []]), text
+
+
+def test_output_runs_no_script_and_loads_nothing(page, server):
+    url, run = f"{server.url}/leak", "window.ran=1"
+    hostile = [
+        f"<script>{run}</script>",
+        f"<img src={url} onerror={run}>",
+        f"<svg onload={run}><image href={url}></svg>",
+        f"<iframe src={url}></iframe><object data={url}></object><video poster={url}></video>",
+        f"<link rel=stylesheet href={url}><style>@import '{url}';</style><base href={url}>",
+        f"<meta http-equiv=refresh content='0;url={url}'><form action={url}><input autofocus onfocus={run}>",
+        f"<br onmouseover={run}><kbd style='background:url({url})'>",
+        f"<math><mtext><table><mglyph><style><img src={url} onerror={run}>",
+        f'![a]({url}) ![" onerror="{run}]({url}) ![a](data:image/png;base64,AAAA)',
+        f"[a](javascript:{run}) [a](jav&#x61;script:{run}) <javascript:{run}>",
+        "[a](data:text/html,x) [a](/leak)",
+        f'```"><img src={url}>\n</code><img src={url}>\n```',
+        f"```html\n<img src={url} onerror={run}>\n```",
+        rf"\(\href{{javascript:{run}}}{{a}}\) \(\includegraphics{{{url}}}\) \(\text{{<img src={url}>}}\)",
+        rf"\(\style{{background:url({url})}}{{a}}\) \(\colorbox{{url({url})}}{{a}}\) \(\id{{prompt}}{{a}}\)",
+        r"\(\def\a{\a\a}\a\) \(\rule{99999em}{99999em}\) \(\ref{x}\) \(\eqref{x}\)",
+        "\\begin{equation}a\\label{prompt}\\end{equation}",
+        "[" * 5000 + "\\(" * 2000 + "*a " * 2000,
+        "\\(" + "{" * 1900 + "}" * 1900 + "\\)",
+        "The end.",
+    ]
+    text = "\n\n".join(hostile)
+    server.script = [{"reasoning_content": text}, *pieces(text, 50)]
+    answer = send(page, f"<img src={url} onerror={run}>")
+    expect(ended(answer)).to_contain_text(f"<script>{run}</script>")
+    answer.locator("summary").click()
+    expect(answer.locator(".reasoning")).to_contain_text("The end.")
+
+    nodes = page.locator(".markdown *").evaluate_all(
+        "all => all.map(n => [n.localName, [...n.attributes].map(a => [a.name, a.value])])"
+    )
+    loading = {"script", "img", "image", "iframe", "object", "video", "link", "style", "base", "meta", "form"}
+    assert not loading & {tag for tag, _ in nodes}
+    for tag, pairs in nodes:
+        attributes = dict(pairs)
+        assert not [name for name in attributes if name.startswith("on") or name in ("src", "id")]
+        assert "url(" not in attributes.get("style", "")
+        assert attributes.get("href", url).startswith(server.url), tag
+    assert page.evaluate("window.ran") is None
+    assert not [path for path in server.paths if "leak" in path]
+
+
+@pytest.mark.parametrize("kind", ["mixed", "code", "list", "table"])
+def test_a_long_answer_is_built_once_rather_than_at_every_token(page, server, kind):
+    """Counts work. benchmarks/chat_page.py measures time."""
+    text, pause = long_answer(kind), threading.Event()
+    server.script, server.speed = [*pieces(text), "END", pause], 10_000
+    page.evaluate("""() => {
+        window.built = 0;
+        new MutationObserver((changes) => {
+            for (const node of changes.flatMap((change) => [...change.addedNodes])) {
+                if (!node.childElementCount || node.matches("span, code")) built += node.textContent.length;
+            }
+        }).observe(document.getElementById("thread"), {childList: true, subtree: true});
+    }""")
+    answer = send(page, "Go on.")
+    expect(answer).to_contain_text("END")
+    assert len(text) / 2 < page.evaluate("built") < 3 * len(text)
+    pause.set()
+    streamed = ended(answer).inner_html()
+    expect(answer.locator(".figures")).to_contain_text("10,001 tokens")
+    assert streamed == page.evaluate(SHOW, [text + "END", []])
+
+
+def test_the_view_follows_the_answer_until_the_reader_scrolls_away(page, server):
+    pause, lines = threading.Event(), "line\n\n" * 80
+    server.script = [lines + "first", pause, "\n\n" + lines + "second"]
+    answer = send(page, "Go on.")
+    expect(answer.get_by_text("first", exact=True)).to_be_in_viewport()
+    page.hover("#scroller")
+    page.mouse.wheel(0, -5000)
+    expect(page.locator(".bubble")).to_be_in_viewport()
+    pause.set()
+    ended(answer)
+    expect(page.locator(".bubble")).to_be_in_viewport()
+    page.click("#latest")
+    expect(answer.get_by_text("second", exact=True)).to_be_in_viewport()
+
+
+def test_a_character_split_between_packets_survives(page, server):
+    data = 'data: {"choices": [{"delta": {"content": "é🙂"}}]}\r\n\r\n'.encode()
+    server.script = [data[index : index + 1] for index in range(len(data))]
+    expect(ask(page, "Hello")).to_have_text("é🙂")
