@@ -65,10 +65,14 @@ def test_flags_that_make_no_test_are_refused(flags, bench):
 
 
 def test_it_needs_none_of_the_servers_libraries(tmp_path):
-    script = f"""
+    script = """
 import sys
 from halfbyte.cli import group
-group.main(["bench", {str(write_speck(tmp_path / "a.gguf"))!r}, *"-dev cpu -t 1 -p 4 -n 2 -r 1".split()], standalone_mode=False)
-print({{"pydantic", "starlette", "gguf", "llguidance", "huggingface_hub", "rich"}} & set(sys.modules))
+group.main(sys.argv[1:], standalone_mode=False)
+print({"pydantic", "starlette", "gguf", "llguidance", "huggingface_hub", "rich"} & set(sys.modules))
 """
-    assert subprocess.check_output([sys.executable, "-c", script], text=True).splitlines()[-1] == "set()"
+    arguments = ["bench", write_speck(tmp_path / "a.gguf"), "-dev", "cpu", "-t", "1", "-p", "4", "-n", "2"]
+    assert (
+        subprocess.check_output([sys.executable, "-c", script, *arguments], text=True).splitlines()[-1]
+        == "set()"
+    )

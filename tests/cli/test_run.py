@@ -80,6 +80,7 @@ def test_ctrl_c_or_a_closed_pipe_ends_an_endless_answer_quietly(how, tmp_path):
         "97+100",
         "--think=false",
         *QUICK,
+        "--ctx-size=0",
     ]
     pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
     with subprocess.Popen(

@@ -81,7 +81,7 @@ def chatting(*arguments):
     screen = pyte.Screen(80, 200)
     screen.write_process_input = lambda reply: os.write(ours, reply.encode())
     stream = pyte.ByteStream(screen)
-    command = [*HALFBYTE, "run", *map(str, arguments), *QUICK]
+    command = [*HALFBYTE, "run", *QUICK, *map(str, arguments)]
     environment = os.environ | {"TERM": "xterm"}
     with subprocess.Popen(command, preexec_fn=lambda: os.login_tty(theirs), env=environment) as process:
 
@@ -122,9 +122,7 @@ def test_a_chat(toy_gguf):
 
 
 def test_ctrl_c_stops_the_answer_and_not_the_chat(tmp_path):
-    with chatting(
-        write_speck(tmp_path / "speck.gguf"), "-l", "97+100", "--think=false", "--speculate", "off"
-    ) as press:
+    with chatting(write_speck(tmp_path / "speck.gguf"), "-l", "97+100", "--think=false", "-c", 0) as press:
         press("Hello\r", "aaa", prompt="")
         press("\x03", "Stopped.")
         press("/?\r", "Alt-Enter")

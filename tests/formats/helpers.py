@@ -88,7 +88,7 @@ def write_speck(path, architecture="gpt-oss", settings=None, tensors=None):
     values = {
         "block_count": 1, "embedding_length": 32, "feed_forward_length": 32, "attention.head_count": 2,
         "attention.head_count_kv": 1, "attention.key_length": 64, "expert_count": 2, "expert_used_count": 1,
-        "attention.sliding_window": 128, "rope.freq_base": 150000.0, "context_length": 4096,
+        "attention.sliding_window": 128, "rope.freq_base": 150000.0, "context_length": 131072,
     } | (settings or {})  # fmt: skip
     for key, value in values.items():
         if value is not None:

@@ -21,11 +21,9 @@ _FIXED = {
     "cpu_mask": "0x0",
     "cpu_strict": False,
     "poll": 0,
-    "split_mode": "none",
     "main_gpu": 0,
     "no_kv_offload": False,
     "flash_attn": 1,
-    "tensor_split": "0.00",
     "use_mmap": False,
     "use_direct_io": False,
     "embeddings": False,
@@ -35,6 +33,7 @@ _FIXED = {
 }
 _SETTINGS = ["n_batch", "n_ubatch", "type_k", "type_v", "n_gpu_layers", "n_cpu_moe", "tensor_buft_overrides"]
 _SETTINGS += ["fit_target", "n_ctx", "n_parallel", "gpu_memory", "ram", "expert_cache"]
+_SETTINGS += ["split_mode", "tensor_split", "tensor_parallel", "quantize"]
 _MEASURES = {
     "tpot_ms": ("ms/token", "{:.2f}".format),
     "ttft_ms": ("first token ms", "{:.1f}".format),
@@ -67,8 +66,12 @@ def describe(running: Runtime, options: Options, test: Test) -> Result:
         "type_k": plan.capacity.key_type,
         "type_v": plan.capacity.value_type,
         "n_gpu_layers": running.weights.config.layers + 1 if plan.card else 0,
-        "n_cpu_moe": len(plan.host_layers),
+        "n_cpu_moe": len(plan.split.layers) if plan.card and plan.split else 0,
         "tensor_buft_overrides": options.override_tensor or "none",
+        "split_mode": options.split_mode or "none",
+        "tensor_split": options.tensor_split or "0.00",
+        "tensor_parallel": options.tensor_parallel,
+        "quantize": options.quantize,
         "fit_target": options.fit_target,
         "fit_min_ctx": options.fit_ctx,
         **{name: options.size(name) for name in ("gpu_memory", "ram", "expert_cache")},

@@ -2,6 +2,7 @@
 
 import sys
 import time
+from itertools import pairwise
 
 from markdown_it import MarkdownIt
 from rich.console import Console
@@ -10,7 +11,8 @@ from rich.segment import Segment, Segments
 
 from halfbyte.cli.terminal import printable
 
-_parser = MarkdownIt("commonmark", {"html": False}).enable(["strikethrough", "table"])  # vector<int> is text
+# As HTML or as a link's definition, vector<int> and [1]: notes would vanish.
+_parser = MarkdownIt("commonmark", {"html": False}).enable(["strikethrough", "table"]).disable("reference")
 _DRAWING_SHARE = 0.02  # of the time, at most: the model needs the processor
 
 
@@ -32,6 +34,7 @@ class MarkdownWriter:
             self._next_draw = began + min(max((time.monotonic() - began) / _DRAWING_SHARE, 0.04), 0.5)
 
     def close(self) -> None:
+        self._block += "\n"
         self._settle()
         self._draw(self._lines(self._block), final=True)
         self._block = ""
@@ -40,9 +43,9 @@ class MarkdownWriter:
         """Draw for good the blocks that a later one has ended. Half a line may yet turn into anything."""
         *whole, partial = self._block.split("\n")
         starts = [token.map[0] for token in _parser.parse("\n".join(whole)) if token.map and not token.level]
-        if len(starts) > 1:
-            self._draw([*self._lines("\n".join(whole[: starts[-1]])), []], final=True)
-            self._block = "\n".join([*whole[starts[-1] :], partial])
+        for start, end in pairwise(starts):
+            self._draw([*self._lines("\n".join(whole[start:end])), []], final=True)
+            self._block = "\n".join([*whole[end:], partial])
 
     def _lines(self, source: str) -> list[list[Segment]]:
         markdown = Markdown("", code_theme="ansi_dark", hyperlinks=False)
