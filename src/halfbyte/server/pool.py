@@ -10,6 +10,7 @@ from typing import Any
 from halfbyte.placement.hardware import Hardware
 from halfbyte.placement.plan import Plan
 from halfbyte.placement.planner import make_plan
+from halfbyte.placement.ranks import RanksPlan
 from halfbyte.progress import Progress
 from halfbyte.runtime import open_model
 from halfbyte.server import wire
@@ -119,7 +120,7 @@ class Pool:
         """None if the model cannot share. Asking a card itself would cost this process a context on it."""
         options, first = self.settings.options, self._first_plan
         _, weights = open_model(entry.path, options)
-        if not first or (options.tensor_parallel or 1) > 1:
+        if not first or isinstance(first, RanksPlan):
             return None
         cards = (first.card,) if first.card else ()
         return make_plan(weights, Hardware(first.ram_budget, first.threads, cards=cards), options)
