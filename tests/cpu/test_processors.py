@@ -26,11 +26,21 @@ PATHS = {  # the triple, the features, the path chosen and an instruction that i
     "neon-dot": (ARM, "+neon,+dotprod", "NEON", "sdot"),
 }
 
+llvm.initialize_all_targets()
+llvm.initialize_all_asmprinters()
+
+
+@pytest.mark.parametrize(
+    ("cpu", "has_dot"), [("apple-m1", True), ("neoverse-n1", True), ("cortex-a72", False)]
+)
+def test_an_arm_processor_s_name_is_enough_to_find_its_dot_product(cpu, has_dot):
+    assert ("dotprod" in processor.choose(ARM, cpu, "+neon").features) == has_dot
+
 
 @pytest.mark.parametrize("name", PATHS)
 def test_each_path_compiles_to_its_own_instructions(name):
     triple, features, chosen, instruction = PATHS[name]
-    path, module = processor.choose(triple, features), ir.Module()
+    path, module = processor.choose(triple, "", features), ir.Module()
     function = ir.Function(module, ir.FunctionType(ir.VoidType(), [I64] * 3), "all")
     b, (x, y, z) = ir.IRBuilder(function.append_basic_block()), function.args
     sums = read(b, z, INTS)
@@ -43,8 +53,6 @@ def test_each_path_compiles_to_its_own_instructions(name):
     path.pause(b)
     b.ret_void()
 
-    llvm.initialize_all_targets()
-    llvm.initialize_all_asmprinters()
     machine = llvm.Target.from_triple(triple).create_target_machine(features=features)
     assembly = machine.emit_assembly(llvm.parse_assembly(str(module)))
     assert path.name == chosen

@@ -6,7 +6,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from llvmlite import ir
+from llvmlite import binding, ir
 from numba.core.registry import cpu_target
 
 from halfbyte.backends.cpu.simd.grid import (
@@ -230,12 +230,23 @@ def round_bits(b: Builder, bits: Value, dropped: int) -> Value:
     return b.lshr(nudged, fill(b, INTS, dropped))
 
 
-def choose(triple: str, features: str) -> Processor:
+def _arm_has_dot(triple: str, cpu: str, features: str) -> bool:
+    """LLVM's list of an Arm host's features leaves this one to the processor's name. So ask it to use it."""
+    module = ir.Module()
+    function = ir.Function(module, ir.FunctionType(I32, [ir.VectorType(I8, LANES)] * 2), "dot")
+    b = ir.IRBuilder(function.append_basic_block())
+    b.ret(call(b, "llvm.vector.reduce.add.v16i32", I32, b.mul(*(b.sext(x, INTS) for x in function.args))))
+    machine = binding.Target.from_triple(triple).create_target_machine(cpu, features)
+    return "sdot" in machine.emit_assembly(binding.parse_assembly(str(module)))
+
+
+def choose(triple: str, cpu: str, features: str) -> Processor:
     """The widest path for LLVM's description of a target."""
     present = frozenset(name[1:] for name in features.split(",") if name.startswith("+"))
+    if triple.startswith(("aarch64", "arm64")):
+        return Neon(present | {"dotprod"} if _arm_has_dot(triple, cpu, features) else present)
     avx2 = {"avx2", "fma", "f16c"}
     paths: list[tuple[Callable[..., Processor], bool]] = [
-        (Neon, triple.startswith(("aarch64", "arm64"))),
         (Avx512Vnni, present >= avx2 | {"avx512bw", "avx512vnni"}),
         (AvxVnni, present >= avx2 | {"avxvnni"}),
         (Avx2, present >= avx2),
@@ -243,4 +254,4 @@ def choose(triple: str, features: str) -> Processor:
     return next((path for path, usable in paths if usable), Processor)(present)
 
 
-PROCESSOR = choose(*cpu_target.target_context.codegen().magic_tuple()[::2])
+PROCESSOR = choose(*cpu_target.target_context.codegen().magic_tuple())
