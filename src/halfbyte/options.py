@@ -117,7 +117,7 @@ class Options:
         text = str(self.override_tensor).strip()
         # A comma ends a rule only after a buffer's name, since patterns such as \d{1,2} hold commas too.
         rules = re.findall(r"([^=]+)=\s*(\w+)\s*(?:,\s*|$)", text)
-        if not rules or len(rules) != text.count("="):
+        if not rules or len(rules) != text.count("=") or not text.rstrip(", ").endswith(rules[-1][1]):
             raise InputError(f"--override-tensor takes PATTERN=BUFFER, such as exps=CPU, not {text!r}")
         parsed = []
         for pattern, buffer in rules:

@@ -1,5 +1,8 @@
 """The hybrid back end against the float64 model: on the card if there is one, or else interpreted."""
 
+import os
+import subprocess
+import sys
 import time
 from dataclasses import replace
 from functools import cache
@@ -18,6 +21,7 @@ from halfbyte.errors import DeviceError, ModelError
 from halfbyte.formats.tensor import Form
 from halfbyte.model.step import Capacity
 from tests import reference
+from tests.conftest import ROOT
 from tests.gpu import rig
 
 CONFIG = replace(reference.GPT_OSS, experts=16, sliding=(True, False, True), heads=4)
@@ -191,3 +195,12 @@ def test_memory_that_cannot_be_pinned_is_copied_all_the_same(start, monkeypatch)
     with pytest.warns(UserWarning, match="would not pin"):
         backend = start(weights, Split((0, 1, 2), cache_slots=8), ALL_LINK)
     assert run(backend, expected, STEPS[:2]).max() < 1e-3
+
+
+@pytest.mark.parametrize("card", [pytest.param("sm_75", marks=pytest.mark.slow), "sm_90", "gfx1100"])
+def test_the_kernels_build_for_real_cards(card):
+    command = [sys.executable, "-m", "tests.hybrid.offline", card]
+    result = subprocess.run(
+        command, env=os.environ | {"TRITON_INTERPRET": "0"}, cwd=ROOT, capture_output=True, text=True
+    )
+    assert result.stdout.split() == ["collect", "gather", "post", "pull", "scatter"], result.stderr

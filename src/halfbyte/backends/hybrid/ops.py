@@ -85,7 +85,7 @@ class HybridOps(GpuOps):
         routing = card.fetch(routed.chosen[:picks], routed.gates[:picks])
         self.sort(routed)
         if cached.any():
-            self.products(routed, experts, self._cache.table_on_card[layer], np.count_nonzero(cached))
+            self.products(routed, experts, self._cache.table_on_card[layer], int(np.count_nonzero(cached)))
         chosen, gates = (values.reshape(-1, config.experts_used) for values in routing())
         room = picks if self.size.tokens <= len(mailbox.inputs) else len(mailbox.inputs)
         groups, on_cpu = stream.share_out(layer, np.bincount(chosen.ravel(), minlength=config.experts), room)

@@ -26,7 +26,7 @@ class PagedOps(CpuOps):
 
 class PagedBackend(CpuBackend):
     ops: PagedOps
-    ops_type = PagedOps
+    ops_type = PagedOps  # type: ignore[assignment]
 
     def __init__(
         self, weights: Weights, capacity: Capacity, threads: int, slots: int, progress: Progress = silent

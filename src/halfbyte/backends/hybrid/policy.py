@@ -1,7 +1,7 @@
 """Which experts a cache should hold. It handles only numbers, and serves the card and RAM alike.
 
-Each expert has a score: its picks per token, averaged over a short and a long past. The short one
-follows a change of topic, and the long one keeps experts that are always in demand.
+Each expert has a score: its picks per token, with older tokens counting for less and less. Unlike LRU,
+this copies few of the experts that miss, which matters because a copy reads as much RAM as a miss.
 `benchmarks/hybrid_policy.py` compares this with LRU and the optimum.
 """
 
@@ -15,8 +15,8 @@ Move = tuple[int, int]  # an expert, and the slot that it is to be copied to
 
 @dataclass(frozen=True)
 class Tuning:
-    half_lives: tuple[float, ...] = (8, 128)  # in tokens
-    margin: float = 0.1  # a copy costs as much as a miss, so a newcomer's score must be this much higher
+    half_life: float = 32  # in tokens
+    margin: float = 0.02  # by which a newcomer's score must be higher
     longest_step: int = 64  # a prompt says little about its answer, so it counts as no more tokens
 
 
@@ -26,27 +26,23 @@ class Policy:
         self.holder = np.full(slots, NONE)
         self.picks = self.hits = self.copies = 0
         self._tuning = tuning
-        self._decay = 0.5 ** (1 / np.array(tuning.half_lives))[:, None]
-        self._rates = np.zeros((len(tuning.half_lives), experts))
+        self.scores = np.zeros(experts)
 
     def observe(self, counts: np.ndarray, tokens: int, first: int = 0) -> None:
         """Take note of a step's picks: a count for each expert from `first` on."""
         experts = slice(first, first + len(counts))
         self.picks += int(counts.sum())
         self.hits += int(counts[self.slot_of[experts] != NONE].sum())
-        kept = self._decay ** min(tokens, self._tuning.longest_step)
-        self._rates[:, experts] *= kept
-        self._rates[:, experts] += (1 - kept) * (counts / max(tokens, 1)) + 1e-20  # never subnormal, so slow
-
-    def scores(self) -> np.ndarray:
-        return self._rates.mean(0)
+        kept = 0.5 ** (min(tokens, self._tuning.longest_step) / self._tuning.half_life)
+        self.scores[experts] *= kept
+        self.scores[experts] += (1 - kept) * (counts / max(tokens, 1)) + 1e-20  # subnormals are slow
 
     def improve(self, most: int, available: np.ndarray) -> list[Move]:
         """Bring in up to `most` better experts, from those marked `available`."""
-        scores, slots = self.scores(), np.arange(len(self.holder))
+        scores, slots = self.scores, np.arange(len(self.holder))
         wanted = np.flatnonzero(available & (self.slot_of == NONE))
         most = min(most, len(wanted), len(slots))
-        best, worst = wanted[_lowest(-scores[wanted], most)], self._least_useful(slots, most, scores)
+        best, worst = wanted[_lowest(-scores[wanted], most)], self._least_useful(slots, most)
         held = self.holder[worst]
         gains = (held == NONE) | (scores[best] > scores[held] + self._tuning.margin)
         return self._move(best[gains], worst[gains])
@@ -57,16 +53,16 @@ class Policy:
         if not len(absent):
             return []
         others = np.flatnonzero(~np.isin(self.holder, experts))
-        return self._move(absent, self._least_useful(others, len(absent), self.scores()))
+        return self._move(absent, self._least_useful(others, len(absent)))
 
     def vacate(self, slots: np.ndarray) -> None:
         held = self.holder[slots]
         self.slot_of[held[held != NONE]] = NONE
         self.holder[slots] = NONE
 
-    def _least_useful(self, slots: np.ndarray, count: int, scores: np.ndarray) -> np.ndarray:
+    def _least_useful(self, slots: np.ndarray, count: int) -> np.ndarray:
         held = self.holder[slots]
-        return slots[_lowest(np.where(held == NONE, -1, scores[held]), count)]
+        return slots[_lowest(np.where(held == NONE, -1, self.scores[held]), count)]
 
     def _move(self, experts: np.ndarray, slots: np.ndarray) -> list[Move]:
         self.vacate(slots)

@@ -76,7 +76,7 @@ class Stream:
         """Guess at a layer's busiest experts, about as many as can cross while its attention runs."""
         if self._store.whole:
             cached = self._cache.table[layer] != 0
-            scores = self._cache.policy.scores().reshape(self._cache.table.shape)[layer]
+            scores = self._cache.policy.scores.reshape(self._cache.table.shape)[layer]
             order = np.argsort(-scores, kind="stable")
             count = min(self._tokens // 128, self._crossed, GROUPS * self._size)
             self._ahead = self._group(order[~cached[order]][:count])

@@ -1,0 +1,135 @@
+"""The expert cache's policy against LRU and the optimum, on Granite's routing as it changes topic.
+
+    python benchmarks/hybrid_policy.py trace.npz
+
+If the trace does not exist, Granite writes the answers below and its picks are recorded. It picks 8
+experts of 32. Its best 4 are as sparse as gpt-oss-20b's picks, and its best one as the 120b's.
+"""
+
+import argparse
+from collections import OrderedDict
+from pathlib import Path
+
+import numpy as np
+
+import halfbyte
+from halfbyte.backends.hybrid.cache import MOST_COPIES
+from halfbyte.backends.hybrid.paged import PagedBackend
+from halfbyte.backends.hybrid.policy import NONE, Policy, Tuning
+from halfbyte.engine.engine import Engine
+
+QUESTIONS = (
+    "Write a Python class for a red-black tree, with insertion and deletion.",
+    "Tell a long story about a lighthouse keeper who finds a letter.",
+    "Solve step by step: how many integers below 1000 are divisible by 3 or 7 but not by 5?",
+    "Erkläre ausführlich die Ursachen des Dreißigjährigen Krieges.",
+    "Write SQL for a library's database: tables, indexes and five reports.",
+    "Give a detailed recipe for a mushroom risotto, with a shopping list.",
+    "Explain how vaccines train the immune system, for a medical student.",
+    "Draft a contract clause on liability and termination for a software licence.",
+    "Escribe una guía de viaje de una semana por Perú.",
+    "Write a Rust program that parses JSON by recursive descent.",
+    "Derive the derivative of x^x, then integrate x ln x by parts, in LaTeX.",
+    "Write a poem of many stanzas about the first snow.",
+)
+
+
+def record(path: Path, tokens: int, threads: int) -> None:
+    """Save each generated token's picks, best first, as [answers, tokens, layers, 8]."""
+    answers = []
+    with halfbyte.load(
+        "granite-moe:1b", device="cpu", quantize="q8", threads=threads, ctx_size=2048
+    ) as model:
+        runtime, config = model.runtime, model.runtime.weights.config
+        runtime.close()
+        # This back end stops after every router.
+        backend = PagedBackend(
+            runtime.weights, runtime.plan.capacity, threads, config.layers * config.experts
+        )
+        runtime.engine, fetch, picks = Engine(backend, speculate=False), backend.store.fetch, []
+
+        def spy(layer: int, counts: np.ndarray, count: int) -> None:
+            picks.append(backend.ops.stops[layer][1].chosen[0].copy())
+            fetch(layer, counts, count)
+
+        backend.store.fetch = spy
+        for question in QUESTIONS:
+            prompt = model.tokenizer.encode(f"Question: {question}\n\nAnswer:")
+            list(model.generate(prompt, max_tokens=tokens + 1, temperature=0.8, seed=0, ignore_eos=True))
+            answers.append(np.reshape(picks[-tokens * config.layers :], (tokens, config.layers, -1)))
+    np.savez_compressed(path, picks=np.array(answers, np.uint8))
+
+
+def ours(steps: np.ndarray, experts: int, slots: int, tuning: Tuning) -> tuple[int, int]:
+    """Misses and copies. As on a card, a copy takes a step, in which its slot serves nobody."""
+    policy, everything, misses = Policy(experts, slots, tuning), np.ones(experts, bool), 0
+    policy.improve(slots, everything)
+    for picks in steps:
+        arriving = [expert for expert, _ in policy.improve(MOST_COPIES, everything)]
+        present = policy.slot_of != NONE
+        present[arriving] = False
+        misses += np.count_nonzero(~present[picks])
+        policy.observe(np.bincount(picks, minlength=experts), 1)
+    return misses, policy.copies - slots
+
+
+def least_recently_used(steps: np.ndarray, slots: int) -> int:
+    """Misses, each of which is also a copy. A step's own experts are not evicted for one another."""
+    held: OrderedDict[int, None] = OrderedDict()
+    misses = 0
+    for picks in steps.tolist():
+        misses += sum(expert not in held for expert in picks)
+        for expert in picks:
+            held[expert] = None
+            held.move_to_end(expert)
+        while len(held) > slots:
+            held.popitem(last=False)
+    return misses
+
+
+def optimum(steps: np.ndarray, experts: int, slots: int) -> int:
+    """Misses when, after each step, the experts that will be needed soonest are kept (Belady)."""
+    coming, next_use = np.full(experts, len(steps)), np.empty_like(steps)
+    for index in reversed(range(len(steps))):
+        next_use[index], coming[steps[index]] = coming[steps[index]], index
+    held, misses = np.zeros(0, int), 0
+    for picks, uses in zip(steps, next_use, strict=True):
+        misses += np.count_nonzero(~np.isin(picks, held))
+        coming[picks], held = uses, np.union1d(held, picks)
+        held = held[np.argsort(coming[held])[:slots]]
+    return misses
+
+
+def best_picks(picks: np.ndarray, used: int) -> np.ndarray:
+    """[tokens, layers * used], with the experts numbered through the model."""
+    layers = picks.shape[2]
+    return (picks[..., :used] + 32 * np.arange(layers)[:, None]).reshape(-1, layers * used)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("trace", type=Path)
+    parser.add_argument("--tokens", type=int, default=300, help="of each answer")
+    parser.add_argument("--threads", type=int, default=1)
+    args = parser.parse_args()
+    if not args.trace.exists():
+        record(args.trace, args.tokens, args.threads)
+    picks = np.load(args.trace)["picks"]
+    experts = picks.shape[2] * 32
+    print("| picks | cached | hits | copies per 100 picks | LRU's hits | LRU's copies | optimum's hits |")
+    print("|---|---|---|---|---|---|---|")
+    for used in (1, 4, 8):
+        steps = best_picks(picks, used)
+        for share in (0.04, 0.13, 0.33, 0.6):
+            slots = round(share * experts)
+            misses, copies = (count / steps.size for count in ours(steps, experts, slots, Tuning()))
+            recent, best = (
+                least_recently_used(steps, slots) / steps.size,
+                optimum(steps, experts, slots) / steps.size,
+            )
+            print(f"| {used} of 32 | {share:.0%} | {1 - misses:.1%} | {100 * copies:.1f} ", end="")
+            print(f"| {1 - recent:.1%} | {100 * recent:.1f} | {1 - best:.1%} |")
+
+
+if __name__ == "__main__":
+    main()

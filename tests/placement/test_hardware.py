@@ -1,0 +1,188 @@
+"""Cores, RAM and cards, read from made-up /sys and /proc folders."""
+
+import subprocess
+import sys
+from types import SimpleNamespace
+
+import pynvml
+import pytest
+
+from halfbyte.placement.cards import Card, find_cards
+from halfbyte.placement.host import default_threads, free_ram
+from halfbyte.placement.opening import open_card
+from halfbyte.sizes import GIB
+
+
+@pytest.fixture
+def write(tmp_path):
+    def write(files):
+        for name, text in files.items():
+            (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+            (tmp_path / name).write_text(f"{text}\n")
+        return tmp_path
+
+    return write
+
+
+def processor(*kinds):
+    """Each kind is (cores, threads of each, capacity, has a level 3 cache)."""
+    files, cpu = {}, 0
+    for cores, threads, capacity, cached in kinds:
+        for _ in range(cores):
+            for number in range(cpu, cpu + threads):
+                folder = f"sys/devices/system/cpu/cpu{number}"
+                files[f"{folder}/topology/thread_siblings_list"] = f"{cpu}-{cpu + threads - 1}"
+                files[f"{folder}/cpu_capacity"] = capacity
+                files[f"{folder}/cache/index{3 if cached else 2}/level"] = 3 if cached else 2
+            cpu += threads
+    return files, set(range(cpu))
+
+
+@pytest.mark.parametrize(
+    ("kinds", "threads"),
+    [
+        ([(8, 2, 1024, True)], 8),
+        ([(8, 2, 1024, True), (16, 1, 620, True)], 24),  # Raptor Lake
+        ([(8, 1, 1024, True), (12, 1, 770, True)], 20),  # Arrow Lake, with no SMT
+        ([(6, 2, 1024, True), (8, 1, 620, True), (2, 1, 420, False)], 14),  # Meteor Lake
+        ([(4, 1, 1024, False), (4, 1, 400, False)], 4),  # RK3588
+    ],
+)
+def test_threads_are_the_physical_cores_worth_using(write, kinds, threads):
+    files, allowed = processor(*kinds)
+    assert default_threads(write(files), allowed)[0] == threads
+
+
+def test_affinity_counts_cores_and_not_their_threads(write):
+    threads, reason = default_threads(write(processor((8, 2, 1024, True))[0]), {0, 1, 2, 3, 4})
+    assert threads == 3 and "affinity" in reason
+
+
+@pytest.mark.parametrize(
+    ("own", "limits", "threads"),
+    [
+        ("0::/", {"cpu.max": "450000 100000"}, 4),
+        ("0::/", {"cpu.max": "50000 100000"}, 1),
+        ("0::/", {"cpu.max": "max 100000"}, 8),
+        ("0::/pod/box", {"pod/cpu.max": "200000 100000", "pod/box/cpu.max": "max 100000"}, 2),
+        ("3:cpu,cpuacct:/docker/1f", {"cpu/cpu.cfs_quota_us": 300000, "cpu/cpu.cfs_period_us": 100000}, 3),
+        ("3:cpu:/", {"cpu/cpu.cfs_quota_us": -1, "cpu/cpu.cfs_period_us": 100000}, 8),
+    ],
+)
+def test_a_containers_quota_is_rounded_down(write, own, limits, threads):
+    files, allowed = processor((8, 2, 1024, True))
+    files |= {"proc/self/cgroup": own} | {f"sys/fs/cgroup/{name}": text for name, text in limits.items()}
+    found, reason = default_threads(write(files), allowed)
+    assert found == threads and ("quota" in reason) == (threads < 8)
+
+
+@pytest.mark.parametrize(
+    ("own", "limits", "free"),
+    [
+        ("0::/", {"memory.max": "max", "memory.current": GIB}, 30),
+        (
+            "0::/a/b",
+            {"a/memory.max": 8 * GIB, "a/memory.current": 7 * GIB, "a/memory.stat": f"active_file {5 * GIB}"},
+            6,
+        ),
+        ("0::/", {"memory.max": "max", "memory.high": 4 * GIB, "memory.current": GIB}, 3),
+        ("4:memory:/x", {"memory/x/memory.limit_in_bytes": 2**63 - 4096}, 30),
+        (
+            "4:memory:/x",
+            {
+                "memory/memory.limit_in_bytes": 8 * GIB,
+                "memory/memory.usage_in_bytes": 4 * GIB,
+                "memory/memory.stat": f"inactive_file 0\ntotal_inactive_file {3 * GIB}",
+            },
+            7,
+        ),
+    ],
+)
+def test_free_ram_is_within_the_containers_limit(write, own, limits, free):
+    root = write({"proc/self/cgroup": own} | {f"sys/fs/cgroup/{name}": text for name, text in limits.items()})
+    assert free_ram(root, available=30 * GIB) == free * GIB
+
+
+def slot(number, vendor, **files):
+    files = {"class": "0x030000", "vendor": vendor} | files
+    return {f"sys/bus/pci/devices/{number}/{name}": text for name, text in files.items()}
+
+
+@pytest.fixture
+def driver(monkeypatch):
+    """Stands in for NVIDIA's library, with an error code or with (gigabytes, capability) for each card."""
+
+    def install(cards):
+        def start():
+            if isinstance(cards, int):
+                raise pynvml.NVMLError(cards)
+
+        calls = {
+            "Init": start,
+            "Shutdown": lambda: None,
+            "DeviceGetCount": lambda: len(cards),
+            "DeviceGetHandleByIndex": int,
+            "DeviceGetName": lambda at: f"card {at}",
+            "DeviceGetUUID": lambda at: f"GPU-{at}abc",
+            "DeviceGetMemoryInfo": lambda at: SimpleNamespace(total=cards[at][0] * GIB, free=GIB),
+            "DeviceGetCudaComputeCapability": lambda at: cards[at][1],
+        }
+        for name, call in calls.items():
+            monkeypatch.setattr(pynvml, f"nvml{name}", call)
+
+    install(pynvml.NVML_ERROR_LIBRARY_NOT_FOUND)
+    return install
+
+
+@pytest.mark.parametrize(
+    ("error", "files", "cure"),
+    [
+        (pynvml.NVML_ERROR_LIBRARY_NOT_FOUND, {}, "install it"),
+        (pynvml.NVML_ERROR_LIBRARY_NOT_FOUND, {"proc/driver/nvidia/version": 580}, "--gpus all"),
+        (pynvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH, {}, "restart"),
+        (pynvml.NVML_ERROR_NO_PERMISSION, {}, "group"),
+    ],
+)
+def test_an_nvidia_card_without_a_working_driver_has_a_cure(write, driver, error, files, cure):
+    driver(error)
+    (card,) = find_cards(write(slot(1, "0x10de") | files), {})
+    assert cure in card.problem
+
+
+def test_cards_come_usable_and_large_first_unless_the_user_chose(tmp_path, driver):
+    driver([(24, (6, 1)), (6, (7, 5)), (12, (8, 6))])
+
+    def names(**environment):
+        return [card.name[-1] for card in find_cards(tmp_path, environment)]
+
+    assert names() == ["2", "1", "0"]
+    assert names(CUDA_VISIBLE_DEVICES="1, 2") == ["1", "2"]
+    assert names(CUDA_VISIBLE_DEVICES="GPU-1a") == ["1"]
+    assert names(CUDA_VISIBLE_DEVICES="") == names(CUDA_VISIBLE_DEVICES="-1") == []
+    assert "Turing" in find_cards(tmp_path, {})[-1].problem
+
+
+def test_amd_cards_are_read_from_sysfs_without_built_in_graphics(write, driver):
+    built_in = slot(1, "0x1002", mem_info_vram_total=GIB // 2)
+    root = write(
+        built_in | slot(2, "0x1002", mem_info_vram_total=24 * GIB, mem_info_vram_used=GIB) | slot(3, "0x8086")
+    )
+    (card,) = find_cards(root, {})
+    assert "/dev/kfd" in card.problem
+    assert find_cards(write({"dev/kfd": ""}), {}) == (Card("AMD card", "AMD", 24 * GIB, 23 * GIB),)
+    assert find_cards(root, {"HIP_VISIBLE_DEVICES": "-1"}) == ()
+
+
+def test_a_pytorch_built_for_another_make_of_card_is_named(monkeypatch):
+    torch = pytest.importorskip("torch")
+    pytest.importorskip("triton")
+    monkeypatch.setattr(torch.version, "hip", None)
+    assert "ROCm build" in open_card((Card("RX 7900 XTX", "AMD"),)).problem
+
+
+def test_planning_for_the_cpu_imports_no_pytorch(tiny_gguf):
+    code = (
+        "import sys; from halfbyte.runtime import plan_for, Options;"
+        "plan_for(sys.argv[1], Options(device='cpu')); sys.exit('torch' in sys.modules)"
+    )
+    subprocess.run([sys.executable, "-c", code, tiny_gguf], check=True)
