@@ -7,6 +7,7 @@ from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 
+from halfbyte import system
 from halfbyte.backends.interface import Backend
 from halfbyte.errors import DeviceError
 from halfbyte.formats.checkpoint import open_checkpoint
@@ -44,7 +45,7 @@ def start_ranks(
     order = Order(
         partial(_read, path.absolute(), options), plan.division, plan.capacity, seats, plan.own_cards
     )
-    meeting = Torchrun().call() if _LEADING in os.environ else start_here(len(seats))
+    meeting = Torchrun().call() if _LEADING in os.environ else start_here(len(seats), _cores(plan))
     return ParallelBackend(weights, order, meeting, progress)
 
 
@@ -73,6 +74,12 @@ def take_part(command: Callable[[], object], model: str | None, options: Options
     torchrun.introduce(_own_room(options))
     for meeting in torchrun.meetings():
         follow(meeting, leave, find if model else None)
+
+
+def _cores(plan: RanksPlan) -> list[set[int]]:
+    """Ranks wake one another so often that the system would put them on one core, and far from their RAM."""
+    groups = system.core_groups(len(plan.ranks))
+    return [] if plan.card or any(len(group) < plan.threads for group in groups) else groups
 
 
 def _own_room(options: Options) -> Room:

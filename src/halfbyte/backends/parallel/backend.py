@@ -1,15 +1,14 @@
 """The ranks as one back end. Only rank 0 has this, and an engine: it repeats each call to the others."""
 
-import math
 import signal
 import threading
-import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
 import numpy as np
 
+from halfbyte import system
 from halfbyte.backends.interface import Backend, Draw, Sampled
 from halfbyte.backends.parallel.link import Link, LinkError
 from halfbyte.backends.parallel.meeting import Meeting
@@ -27,33 +26,40 @@ class ParallelBackend:
     def __init__(self, weights: Weights, order: Order, meeting: Meeting, progress: Progress = silent) -> None:
         self.config, self.capacity, self.meeting = weights.config, order.capacity, meeting
         self._links: list[Link] = []
-        self._staged, self._broken = order.division.rule == "layer", ""
+        self._staged = order.division.rule == "layer"
+        with system.on_cores(meeting.cores):
+            self._connect()
+            try:
+                self._load(weights, order, progress)
+            except BaseException:
+                self.close()
+                raise
+        meeting.tidy()
+        self.runs_ahead = self.own.runs_ahead
+
+    def _connect(self) -> None:
         try:
-            meeting.arrive()
-            self._link = meeting.link("work")
+            self.meeting.arrive()
+            self._link = self.meeting.link("work")
             self._links.append(self._link)
-            self._watch = RollCall(meeting.link("watch"), self._abandon)
+            self._watch = RollCall(self.meeting.link("watch"), self._abandon)
         except BaseException as error:
             self._abandon()
             if isinstance(error, LinkError):
                 raise DeviceError(f"cannot connect to the other ranks ({error})") from error
             raise
 
+    def _load(self, weights: Weights, order: Order, progress: Progress) -> None:
         def checked_progress(task: str, done: int, total: int) -> None:
             self._check()  # there is no use in loading on
             progress(task, done, total)
 
-        try:
-            with self._together():
-                self._link.post((order, fingerprint(weights)), self._link.others)
-                self.own: Backend = load(weights, order, meeting, self._links, checked_progress)
-                for rank in self._link.others:
-                    self._link.take(rank)
-        except BaseException:
-            self.close()
-            raise
-        meeting.tidy()
-        self.runs_ahead = self.own.runs_ahead
+        link = self._link
+        with self._together():
+            link.post((order, fingerprint(weights)), link.others)
+            self.own: Backend = load(weights, order, self.meeting, self._links, checked_progress)
+            for rank in link.others:
+                link.take(rank)
 
     def forward(self, spans: Sequence[Span]) -> None:
         self._everywhere("forward", spans)
@@ -68,7 +74,7 @@ class ParallelBackend:
         return wait
 
     def logits(self) -> np.ndarray:
-        with self._timed(), _uninterrupted(), self._together():
+        with _uninterrupted(), self._timed(), self._together():
             if self._staged:
                 return self.own.logits()
             self._link.post(("logits",), self._link.others)
@@ -78,7 +84,7 @@ class ParallelBackend:
         self._everywhere("copy_page", pool, source, target)
 
     def close(self) -> None:
-        if not (self._broken or self._watch.failure):
+        if not self._watch.failure:
             with suppress(LinkError):
                 self._link.post(("close",), self._link.others)
         if hasattr(self, "own"):
@@ -91,7 +97,7 @@ class ParallelBackend:
         self._links.clear()
 
     def _everywhere(self, method: str, *arguments: object) -> Any:
-        with _uninterrupted(), self._timed(), self._together():
+        with _uninterrupted(), system.on_cores(self.meeting.cores), self._timed(), self._together():
             self._link.post((method, *arguments), self._link.others)
             return getattr(self.own, method)(*arguments)
 
@@ -100,27 +106,25 @@ class ParallelBackend:
         """If rank 0 drops out of something that the ranks do together, they are out of step for good."""
         try:
             yield
+        except LinkError as error:
+            raise DeviceError(self._watch.explain(error)) from None
         except BaseException as error:
-            self._broken = (
-                self._watch.explain(error) if isinstance(error, LinkError) else f"rank 0 failed: {error}"
-            )
-            self._abandon()
-            if isinstance(error, LinkError):
-                self._check()
+            self._check()
+            self._watch.fail(f"rank 0 failed: {error}")
             raise
 
     @contextmanager
     def _timed(self) -> Iterator[None]:
         self._check()
-        self._watch.busy_since = time.monotonic()
+        self._watch.busy_since = self._watch.now
         try:
             yield
         finally:
-            self._watch.busy_since = math.inf
+            self._watch.busy_since = None
         self._check()  # a card's aborted collective returns, with garbage
 
     def _check(self) -> None:
-        if reason := self._broken or self._watch.failure:
+        if reason := self._watch.failure:
             raise DeviceError(reason)
 
     def _abandon(self) -> None:

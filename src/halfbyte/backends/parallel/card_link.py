@@ -7,8 +7,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from halfbyte.backends.parallel.link import HostLink, Link, Wait
-from halfbyte.backends.parallel.meeting import LOOPBACK, Meeting
+from halfbyte.backends.parallel.link import LOOPBACK, HostLink, Link, Wait
+from halfbyte.backends.parallel.meeting import Meeting
 from halfbyte.errors import DeviceError
 
 

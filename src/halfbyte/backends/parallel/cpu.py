@@ -97,23 +97,26 @@ class CpuRank(CpuBackend):
     def _turns(self, ops: RankOps, spans: Sequence[Span]) -> Iterator[None]:
         """Run a step, pausing whenever a sum is on its way."""
         ops.begin(spans)
-        first = 0
+        first, rows, clock = 0, ops.table.rows, time.perf_counter
+        summers = {}
         for last, part in ops.sums:
-            if not (count := part.tokens.count[0]):
+            if not (count := part.tokens.count.item(0)):
                 continue
-            began = time.perf_counter()
-            start = self._link.reduction(torch.from_numpy(part.values[:count]))
-            self.summing_seconds += time.perf_counter() - began
-            self.workers.run(ops.table.rows[first:last])
-            began = time.perf_counter()
+            if (key := (id(part.values), count)) not in summers:
+                summers[key] = self._link.summer(torch.from_numpy(part.values[:count]))
+            began = clock()
+            start = summers[key]()
+            asked = clock()
+            self.workers.run(rows[first:last])
+            computed = clock()
             wait = start()
-            self.summing_seconds += time.perf_counter() - began
+            self.summing_seconds += asked - began + clock() - computed
             yield
-            began = time.perf_counter()
+            began = clock()
             wait()
-            self.summing_seconds += time.perf_counter() - began
+            self.summing_seconds += clock() - began
             first = last
-        self.workers.run(ops.table.rows[first:])
+        self.workers.run(rows[first:])
 
     def _stage(self, spans: Sequence[Span]) -> None:
         link = self._link

@@ -2,8 +2,8 @@
 
 import os
 import pickle
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from datetime import timedelta
 from typing import Any
 
@@ -13,6 +13,7 @@ import torch.distributed as dist
 
 from halfbyte import system
 
+LOOPBACK = "127.0.0.1"
 FOREVER = timedelta(days=3650)  # an idle rank waits for as long as it takes; `watch` notices a lost one
 
 # A ring (reduce-scatter, then all-gather) moves the fewest bytes but takes 2 (ranks - 1) hops. While a
@@ -20,7 +21,9 @@ FOREVER = timedelta(days=3650)  # an idle rank waits for as long as it takes; `w
 DIRECT_BYTES = 1 << 20
 
 Wait = Callable[[], object]
-_TENSOR, _MESSAGE, _NEVER = range(3)  # tags
+_TENSOR, _HEAD, _REST, _NEVER = range(4)  # tags
+_HEAD_BYTES = 4096
+_UNWRITTEN, _SPINS = -7, 2000
 
 
 class LinkError(Exception):
@@ -29,6 +32,8 @@ class LinkError(Exception):
 
 class Link:
     """Collectives on a process group. Every rank has to make the same calls in the same order."""
+
+    _timeout: tuple[timedelta, ...] = ()  # given one, NCCL would wait on the host
 
     def __init__(self, group: Any) -> None:
         self.group, self.rank, self.size = group, group.rank(), group.size()
@@ -40,117 +45,137 @@ class Link:
         The function returned starts the sum, and the one that it returns waits for it. Every rank gets
         the same bits, which is what keeps their routing the same.
         """
-        return lambda: self._begin(self.group.allreduce, [values])
+        return lambda: self.begin(self.group.allreduce, [values])
 
     def gather(self, values: torch.Tensor) -> torch.Tensor:
         """Every rank's values, stacked."""
         parts = values.new_empty(self.size * values.numel())
-        self._begin(self.group._allgather_base, parts, values.reshape(-1))()
+        self.begin(self.group._allgather_base, parts, values.reshape(-1))()
         return parts.view(self.size, *values.shape)
 
     def send(self, values: torch.Tensor, rank: int) -> None:
-        self._begin(self.group.send, [values], rank, _TENSOR)()
+        self.begin(self.group.send, [values], rank, _TENSOR)()
 
     def receive(self, values: torch.Tensor, rank: int) -> None:
-        self._begin(self.group.recv, [values], rank, _TENSOR)()
+        self.begin(self.group.recv, [values], rank, _TENSOR)()
 
     def abort(self) -> None:
         """Make every call end, on whichever thread it is waiting."""
         self.group.abort()
 
-    def _begin(self, call: Callable[..., Any], *arguments: object) -> Wait:
-        with _translated():
-            work = call(*arguments)
-
-        def wait() -> None:
-            with _translated():
-                self._wait(work)
-
-        return wait
-
-    def _wait(self, work: Any) -> None:
-        work.wait()
+    def begin(self, call: Callable[..., Any], *arguments: object) -> Wait:
+        work = _checked(call, *arguments)
+        return lambda: _checked(work.wait, *self._timeout)
 
 
 class HostLink(Link):
-    """Gloo, between the ranks' RAM."""
+    """Gloo, between the ranks' RAM.
+
+    Gloo sends nothing until the receiver has asked for it. Asking early saves a round trip.
+    """
+
+    _timeout = (FOREVER,)
 
     def __init__(self, store: dist.Store, rank: int, size: int, address: str, timeout: float) -> None:
         """Listens on `address` alone. `timeout` is for connecting."""
         gloo: Any = dist.ProcessGroupGloo
         options = gloo._Options()
         options._threads, options._timeout = 1, timedelta(seconds=timeout)
-        interface = None if address == "127.0.0.1" else os.environ.get("GLOO_SOCKET_IFNAME")
+        interface = "" if address == LOOPBACK else os.environ.get("GLOO_SOCKET_IFNAME", "")
         # Gloo's thread spins if it interrupts a thread that is sending, which costs a whole time slice.
-        with system.patient_threads(), _translated():
-            options._devices = [
-                gloo.create_device(**{"interface": interface} if interface else {"hostname": address})
-            ]
-            super().__init__(gloo(store, rank, size, options))
+        with system.patient_threads():
+            options._devices = [_checked(gloo.create_device, "" if interface else address, interface)]
+            super().__init__(_checked(gloo, store, rank, size, options))
         self.group._set_default_timeout(FOREVER)
-        self.patience = FOREVER
+        self._heads: dict[int, Callable[[], bytes]] = {}
 
     def reduction(self, values: torch.Tensor) -> Callable[[], Wait]:
+        return self.summer(values)()
+
+    def summer(self, values: torch.Tensor) -> Callable[[], Callable[[], Wait]]:
+        """`reduction` of these values, to call again and again."""
         if values.nbytes * len(self.others) > DIRECT_BYTES:
-            return super().reduction(values)
-        exchange, array = self._exchange(values), values.numpy()
-
-        def start() -> Wait:
-            finish = exchange()
-            return lambda: np.add.reduce(finish(), out=array)
-
-        return start
+            return lambda: Link.reduction(self, values)
+        return _Exchange(self, values).ask
 
     def gather(self, values: torch.Tensor) -> torch.Tensor:
-        return torch.from_numpy(self._exchange(values)()())
+        exchange = _Exchange(self, values)
+        exchange.ask()()
+        return torch.from_numpy(exchange.gathered())
 
     def post(self, message: object, ranks: list[int]) -> None:
-        data = torch.frombuffer(bytearray(pickle.dumps(message, pickle.HIGHEST_PROTOCOL)), dtype=torch.uint8)
-        parts = torch.tensor([len(data)]), data
-        for wait in [
-            self._begin(self.group.send, [part], rank, _MESSAGE) for rank in ranks for part in parts
-        ]:
+        """A message goes as a head of fixed size, which starts with its length, and then any rest."""
+        data = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
+        whole = memoryview(bytearray(len(data).to_bytes(8) + data).ljust(_HEAD_BYTES))
+        parts = (whole[:_HEAD_BYTES], _HEAD), (whole[_HEAD_BYTES:], _REST)
+        waits = [
+            self.begin(self.group.send, [torch.frombuffer(part, dtype=torch.uint8)], rank, tag)
+            for rank in ranks
+            for part, tag in parts
+            if part
+        ]
+        for wait in waits:
             wait()
 
     def take(self, rank: int) -> Any:
         """The next message from a rank."""
-        length = torch.zeros(1, dtype=torch.int64)
-        self._begin(self.group.recv, [length], rank, _MESSAGE)()
-        data = torch.empty(int(length), dtype=torch.uint8)
-        self._begin(self.group.recv, [data], rank, _MESSAGE)()
-        return pickle.loads(data.numpy().data)
+        data = (self._heads.pop(rank, None) or self._ask(rank, _HEAD_BYTES, _HEAD))()
+        if (rest := 8 + int.from_bytes(data[:8]) - _HEAD_BYTES) > 0:
+            data += self._ask(rank, rest, _REST)()
+        with suppress(LinkError):  # this may have been its last
+            self._heads[rank] = self._ask(rank, _HEAD_BYTES, _HEAD)
+        return pickle.loads(memoryview(data)[8:])
 
     def abort(self) -> None:
         # Gloo has no abort, but any wait that times out closes all of the group's connections.
         for rank in self.others:
             with suppress(RuntimeError):
                 self.group.recv([torch.zeros(1)], rank, _NEVER).wait(timedelta(milliseconds=1))
+        self._heads.clear()
 
-    def _exchange(self, values: torch.Tensor) -> Callable[[], Callable[[], np.ndarray]]:
-        """An all-gather in one hop. Gloo sends nothing until it is asked, so ask before computing."""
-        array = values.numpy()
-        parts = np.empty((self.size, *array.shape), array.dtype)
-        waits = [self._begin(self.group.recv, [torch.from_numpy(parts[r])], r, _TENSOR) for r in self.others]
-
-        def start() -> Callable[[], np.ndarray]:
-            waits.extend(self._begin(self.group.send, [values], rank, _TENSOR) for rank in self.others)
-            parts[self.rank] = array
-            return finish
-
-        def finish() -> np.ndarray:
-            for wait in waits:
-                wait()
-            return parts
-
-        return start
-
-    def _wait(self, work: Any) -> None:
-        work.wait(self.patience)
+    def _ask(self, rank: int, nbytes: int, tag: int) -> Callable[[], bytes]:
+        buffer = np.empty(nbytes, np.uint8)
+        wait = self.begin(self.group.recv, [torch.from_numpy(buffer)], rank, tag)
+        return lambda: (wait(), buffer.tobytes())[1]
 
 
-@contextmanager
-def _translated() -> Iterator[None]:
+class _Exchange:
+    """An all-gather in one hop. It runs on cold caches twice a layer, so all it can is done here once."""
+
+    def __init__(self, link: Link, values: torch.Tensor) -> None:
+        self._group, self._sent, self._own = link.group, [values], values.numpy()
+        self._parts = np.empty((link.size, *values.shape), self._own.dtype)
+        self._own_part = self._parts[link.rank]
+        self._inboxes = {rank: [torch.from_numpy(self._parts[rank])] for rank in link.others}
+        self._ends = self._parts.reshape(link.size, -1).view(np.int32)[:, -1]
+        self._works: list[Any] = []
+
+    def ask(self) -> Callable[[], Wait]:
+        self._ends.fill(_UNWRITTEN)
+        self._works = [_checked(self._group.recv, box, rank, _TENSOR) for rank, box in self._inboxes.items()]
+        return self._send
+
+    def gathered(self) -> np.ndarray:
+        # A core that sleeps is slow to wake, so stay awake a little while a part seems to be missing.
+        for _ in range(_SPINS):
+            if _UNWRITTEN not in self._ends.tolist():
+                break
+            system.offer_core()
+        for work in self._works:
+            _checked(work.wait, FOREVER)
+        return self._parts
+
+    def _send(self) -> Wait:
+        self._works += [_checked(self._group.send, self._sent, rank, _TENSOR) for rank in self._inboxes]
+        self._own_part[...] = self._own
+        return self._sum
+
+    def _sum(self) -> None:
+        np.add.reduce(self.gathered(), out=self._own)
+
+
+def _checked(call: Callable[..., Any], *arguments: object) -> Any:
     try:
-        yield
+        return call(*arguments)
     except RuntimeError as error:
         raise LinkError(str(error)) from error

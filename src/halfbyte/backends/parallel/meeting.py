@@ -8,7 +8,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from datetime import timedelta
@@ -16,10 +16,10 @@ from typing import Any
 
 import torch.distributed as dist
 
-from halfbyte.backends.parallel.link import HostLink
+from halfbyte import system
+from halfbyte.backends.parallel.link import LOOPBACK, HostLink
 from halfbyte.errors import DeviceError
 
-LOOPBACK = "127.0.0.1"
 START_SECONDS = 120.0  # for a process to start and import PyTorch
 _POLL = 0.02
 
@@ -31,7 +31,8 @@ class Meeting:
     size: int
     address: str = LOOPBACK  # this rank's own
     folder: str | None = None  # holds the store of ranks that rank 0 started
-    processes: list[subprocess.Popen[bytes]] = field(default_factory=list)
+    processes: dict[int, subprocess.Popen[bytes]] = field(default_factory=dict)
+    cores: set[int] = field(default_factory=set)  # rank 0's own, if the ranks keep apart
 
     def part(self, name: str) -> dist.Store:
         return dist.PrefixStore(name, self.store)
@@ -43,12 +44,7 @@ class Meeting:
         """Rank 0 waits here for all the others, so that it can name one that does not come."""
         self.store.set(f"arrived {self.rank}", "")
         for rank in range(self.size if self.rank == 0 else 0):
-            _await(
-                self.store,
-                f"arrived {rank}",
-                rank,
-                self.processes[rank - 1] if rank and self.processes else None,
-            )
+            _await(self.store, f"arrived {rank}", rank, self.processes.get(rank))
 
     def tidy(self) -> None:
         """Once every link is up, nothing needs the store."""
@@ -56,30 +52,24 @@ class Meeting:
             shutil.rmtree(self.folder, ignore_errors=True)
 
     def kill(self) -> None:
-        for process in self.processes:
+        for process in self.processes.values():
             process.kill()
-        for process in self.processes:
+        for process in self.processes.values():
             process.wait()
         self.tidy()
 
 
-def start_here(size: int) -> Meeting:
+def start_here(size: int, cores: Sequence[set[int]] = ()) -> Meeting:
     """Start the other ranks. They meet through a private folder, and listen on loopback only."""
-    meeting = meet_here(tempfile.mkdtemp(prefix="halfbyte-ranks-"), 0, size)
+    folder = tempfile.mkdtemp(prefix="halfbyte-ranks-")
+    meeting, cores = meet_here(folder, 0, size), cores or [set()] * size
+    meeting.cores = cores[0]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
     for rank in range(1, size):
-        command = [
-            sys.executable,
-            "-Pm",
-            "halfbyte.backends.parallel",
-            str(meeting.folder),
-            str(rank),
-            str(size),
-        ]
-        # Whatever a library prints must not end up in an answer.
-        meeting.processes.append(
-            subprocess.Popen(command, env=environment, stdin=subprocess.DEVNULL, stdout=2)
-        )
+        command = [sys.executable, "-Pm", "halfbyte.backends.parallel", folder, str(rank), str(size)]
+        with system.on_cores(cores[rank]):  # and whatever a library prints must not end up in an answer
+            process = subprocess.Popen(command, env=environment, stdin=subprocess.DEVNULL, stdout=2)
+        meeting.processes[rank] = process
     return meeting
 
 

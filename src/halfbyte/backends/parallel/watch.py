@@ -2,63 +2,74 @@
 
 Rank 0 calls the roll twice a second, on a link and threads of their own. A rank that has failed answers
 with the reason. One that only lost a link goes on answering, so the blame falls where it belongs.
+
+Time is counted in ticks and not read from a clock, so that it stands still while a process is paused.
 """
 
-import math
 import threading
 import time
 from collections.abc import Callable
-from datetime import timedelta
 
 from halfbyte.backends.parallel.link import HostLink, LinkError
 
-INTERVAL = 0.5
+TICK = 0.5
 SILENCE = 30.0  # seconds without an answer
 LONGEST_STEP = 600.0  # for a rank that answers but is stuck, as on a card that has hung
 
 
 class RollCall:
-    """Rank 0's side. `on_failure` runs once, on the watch's thread, after `failure` is set."""
+    """Rank 0's side. `on_failure` runs once, on a thread of the watch's, after `failure` is set."""
 
     def __init__(self, link: HostLink, on_failure: Callable[[], None]) -> None:
         self.failure: str | None = None
-        self.busy_since = math.inf
+        self.now = 0.0
+        self.busy_since: float | None = None  # by `now`; for the back end to set
         self._link, self._on_failure = link, on_failure
-        self._stopped, self._failed = threading.Event(), threading.Event()
-        link.patience = timedelta(seconds=SILENCE)
-        self._thread = threading.Thread(target=self._run, daemon=True)
-        self._thread.start()
+        self._asked: tuple[int, float] | None = None  # who, and when
+        self._stopping, self._over = threading.Event(), threading.Event()
+        self._threads = [_started(self._call), _started(self._count)]
 
     def explain(self, error: LinkError) -> str:
         """Why a link broke."""
-        self._failed.wait(SILENCE + 2 * INTERVAL)
-        return self.failure or f"the link between the ranks broke ({error})"
+        self._over.wait(SILENCE + 2 * TICK)
+        return self.fail(f"the link between the ranks broke ({error})")
+
+    def fail(self, reason: str) -> str:
+        """The first reason stands."""
+        self.failure = self.failure or reason
+        self._over.set()
+        return self.failure
 
     def stop(self) -> None:
-        self._stopped.set()
-        self._thread.join()
+        self._stopping.set()
+        for thread in self._threads:
+            thread.join()
 
-    def _run(self) -> None:
-        while not self.failure:
-            last = self._stopped.wait(INTERVAL)
-            self.failure = next(filter(None, (self._ask(rank, last) for rank in self._link.others)), None)
-            if last:
-                return
-            if time.monotonic() - self.busy_since > LONGEST_STEP:
-                self.failure = f"the ranks did not finish a step in {LONGEST_STEP:g} s"
-        self._failed.set()
+    def _call(self) -> None:
+        last = False
+        while not (last or self.failure):
+            last = self._stopping.wait(TICK)
+            for rank in self._link.others:
+                self._asked = rank, self.now
+                try:
+                    self._link.post(last, [rank])
+                    if reason := self._link.take(rank):
+                        self.fail(f"rank {rank} failed: {reason}")
+                except LinkError:
+                    self.fail(f"rank {rank} died")
+            self._asked = None
+        self._over.set()
+
+    def _count(self) -> None:
+        while not self._over.wait(TICK):
+            self.now += TICK
+            if (asked := self._asked) and self.now - asked[1] >= SILENCE:
+                self.fail(f"rank {asked[0]} did not answer for {SILENCE:g} s")
+            if (since := self.busy_since) is not None and self.now - since >= LONGEST_STEP:
+                self.fail(f"the ranks did not finish a step in {LONGEST_STEP:g} s")
         self._link.abort()
-        self._on_failure()
-
-    def _ask(self, rank: int, last: bool) -> str | None:
-        asked = time.monotonic()
-        try:
-            self._link.post(last, [rank])
-            reason = self._link.take(rank)
-        except LinkError:
-            silent = time.monotonic() - asked >= SILENCE
-            return f"rank {rank} did not answer for {SILENCE:g} s" if silent else f"rank {rank} died"
-        return reason and f"rank {rank} failed: {reason}"
+        if self.failure:
+            self._on_failure()
 
 
 class Answering:
@@ -66,21 +77,33 @@ class Answering:
 
     def __init__(self, link: HostLink, on_loss: Callable[[str], None], remote: bool) -> None:
         self.failure: str | None = None
-        self._link, self._on_loss = link, on_loss
+        self._link, self._on_loss, self._silence = link, on_loss, 0.0
+        self._thread = _started(self._answer)
         if remote:  # on one machine a death closes the connection, and silence may only be Ctrl-Z
-            link.patience = timedelta(seconds=SILENCE)
-        self._thread = threading.Thread(target=self._run, daemon=True)
-        self._thread.start()
+            _started(self._count)
 
     def wait(self) -> None:
         """Until rank 0 has called the roll for the last time."""
         self._thread.join()
 
-    def _run(self) -> None:
+    def _answer(self) -> None:
         try:
             last = False
             while not last:
-                last = self._link.take(0)
+                last, self._silence = self._link.take(0), 0.0
                 self._link.post(self.failure, [0])
         except LinkError:
-            self._on_loss(self.failure or "rank 0 has stopped, or cannot be reached")
+            self._on_loss(self.failure or "rank 0 has stopped")
+
+    def _count(self) -> None:
+        while self._thread.is_alive():
+            if self._silence > SILENCE + 2 * TICK:  # rank 0 may be waiting for another rank
+                self._on_loss(f"rank 0 has been silent for {SILENCE:g} s")
+            time.sleep(TICK)
+            self._silence += TICK
+
+
+def _started(work: Callable[[], None]) -> threading.Thread:
+    thread = threading.Thread(target=work, daemon=True)
+    thread.start()
+    return thread

@@ -1,0 +1,105 @@
+"""Ranks on the CPU against one rank, and against the float64 model."""
+
+import signal
+import threading
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from halfbyte.backends.cpu.backend import CpuBackend
+from halfbyte.backends.cpu.sampling import sample
+from halfbyte.backends.parallel.link import HostLink
+from halfbyte.engine.engine import Engine
+from halfbyte.engine.job import Job, Sampling
+from halfbyte.formats.tensor import Form
+from halfbyte.model.step import Span
+from tests import reference
+from tests.parallel import rig
+
+TOKENS = np.random.default_rng(0).integers(0, rig.GPT_OSS.vocab_size, 1300)
+PAGES = np.zeros((2, 1), np.int32)
+EXACT, ROUNDED = 1e-6, 2e-3  # median KL: with float weights, and with int8 activations
+
+SETUPS = {
+    "tensor-2": (rig.source(), "tensor", (1, 1), EXACT),
+    "tensor-4": (rig.source(dense=Form.Q8, experts=Form.MXFP4), "tensor", (1,) * 4, ROUNDED),
+    "expert-2": (rig.source(rig.GRANITE, Form.Q8, Form.MXFP4), "expert", (1, 1), ROUNDED),
+    "expert-4": (rig.source(), "expert", (1,) * 4, EXACT),
+    "layer-3": (rig.source(), "layer", (1, 1, 1), EXACT),
+    "tensor-8": (rig.source(replace(rig.GPT_OSS, expert_width=320)), "tensor", (1,) * 8, EXACT),
+}
+
+
+@pytest.fixture(
+    scope="module", params=[pytest.param(name, marks=[pytest.mark.slow] * ("8" in name)) for name in SETUPS]
+)
+def pair(request):
+    """An engine on several ranks, an engine on one, and how far they may differ."""
+    make, rule, proportions, bound = SETUPS[request.param]
+    weights = make()
+    one = Engine(CpuBackend(weights, rig.capacity(weights, 1100), 1))  # compiles once for all the ranks
+    several = Engine(rig.start(make, rule, proportions, 1100))
+    yield several, one, weights, bound
+    several.close()
+    one.close()
+
+
+def test_logits_match_one_rank_and_the_reference(pair):
+    several, one, weights, bound = pair
+    actual = several.logits(TOKENS[:200])
+    assert np.median(reference.divergence(one.logits(TOKENS[:200]), actual)) < bound / 10
+    divergence = reference.divergence(reference.logits(weights, TOKENS[:200]), actual)
+    assert np.median(divergence) < 2 * bound and np.quantile(divergence, 0.9) < 20 * bound
+
+
+def test_a_batch_with_a_halved_prompt_and_a_cached_prefix_matches_one_rank(pair):
+    several, one, _, bound = pair
+
+    def run(engine):
+        greedy = Sampling(temperature=0, logprobs=3)
+        prompts = TOKENS[::-1][:20], TOKENS, [*TOKENS[:1100], 1, 2, 3]
+        streams = [engine.stream(Job(prompt, greedy, 5, boundaries=[1100])) for prompt in prompts]
+        firsts = [next(update for update in stream if update.sampled) for stream in streams]
+        streams[0].close()  # cancelled, while the others go on
+        assert all(list(stream)[-1].finish == "length" for stream in streams[1:])
+        return [[logprob for _, logprob in update.sampled.top] for update in firsts], firsts[2]
+
+    (actual, resumed), (expected, _) = run(several), run(one)
+    assert np.allclose(actual, expected, atol=4 * bound**0.5)
+    assert resumed.cached >= 1024
+
+
+@pytest.mark.parametrize(
+    "settings", [{}, {"top_k": 5}, {"top_p": 0.7, "min_p": 0.05}, {"logprobs": 4}], ids=str
+)
+def test_draws_are_those_from_the_whole_row(pair, settings):
+    backend, rng = pair[0].backend, np.random.default_rng(1)
+    backend.forward([Span(TOKENS[:32], 0, 32, PAGES)])
+    logits = backend.logits()
+    for _ in range(3):
+        draws = rig.assorted_draws(rng, 32, logits.shape[1], **settings)
+        assert backend.sample(draws)() == [sample(logits[draw.row], draw) for draw in draws]
+    banned = replace(draws[0], mask=np.zeros(32, np.int32))
+    assert backend.sample([banned])()[0].token == -1
+
+
+def test_plain_draws_send_no_logits(pair, monkeypatch):
+    taken, take = [], HostLink.take
+
+    def spy(link, rank):
+        taken.append(take(link, rank))
+        return taken[-1]
+
+    monkeypatch.setattr(HostLink, "take", spy)
+    assert len([update for update in pair[0].stream(Job([1, 2, 3], max_tokens=4)) if update.sampled]) == 4
+    assert not any(isinstance(message, np.ndarray) for message in taken)
+
+
+def test_ctrl_c_cancels_and_leaves_the_ranks_in_step(pair):
+    several = pair[0]
+    before = several.logits(TOKENS[:10])
+    threading.Timer(0.05, signal.raise_signal, [signal.SIGINT]).start()
+    with pytest.raises(KeyboardInterrupt):
+        list(several.stream(Job(TOKENS[5:], max_tokens=700, cache_prompt=False)))
+    assert np.array_equal(several.logits(TOKENS[:10]), before)

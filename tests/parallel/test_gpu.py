@@ -1,0 +1,72 @@
+"""Two ranks that share a card, or Triton's interpreter where there is none."""
+
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+import pytest
+
+pytest.importorskip("triton")
+
+from halfbyte.backends.cpu.sampling import sample
+from halfbyte.backends.interface import Draw
+from halfbyte.backends.parallel import gpu
+from halfbyte.model.step import Span
+from tests import reference
+from tests.parallel import rig
+
+IDS = np.random.default_rng(0).integers(0, rig.GPT_OSS.vocab_size, 100).tolist()
+GREEDY = Draw(0, 0.0, 0, 1.0, 0.0, 0.0)
+CONFIG = replace(rig.GPT_OSS, sliding=(True, False), heads=4)
+
+
+def span(tokens, start, outputs, sequence=0):
+    return Span(tokens, start, outputs, np.array([[0, 1], [0, 1]], np.int32) + 2 * sequence)
+
+
+@pytest.fixture(scope="module", params=["tensor", "expert", "layer"])
+def ranks(request):
+    make, usual = partial(rig.with_small_halves, rig.source(CONFIG)), gpu.GPU_HALVED
+    backend = rig.start(make, request.param, (1, 1), tokens=128, card="")
+    yield backend, make()
+    backend.close()
+    gpu.GPU_HALVED = usual
+
+
+def test_logits_match_the_reference_however_steps_are_cut(ranks):
+    backend, weights = ranks
+    expected = reference.logits(weights, IDS)
+    steps = [
+        ([span(IDS[:3], 0, 1, sequence=1), span(IDS[:90], 0, 8)], [2, *range(82, 90)]),  # in halves
+        ([span(IDS[90:95], 90, 5)], range(90, 95)),
+        ([span(IDS[95:96], 95, 1)], [95]),
+        ([span(IDS[96:97], 96, 1)], [96]),
+    ]
+    for spans, rows in steps:
+        backend.forward(spans)
+        assert np.median(reference.divergence(expected[rows], backend.logits())) < 1e-4
+
+
+@pytest.mark.parametrize("settings", [{}, {"top_k": 5, "logprobs": 2}], ids=str)
+def test_draws_are_those_from_the_whole_row(ranks, settings):
+    backend, rng = ranks[0], np.random.default_rng(2)
+    backend.forward([span(IDS[:7], 0, 7)])
+    logits = backend.logits()
+    draws = rig.assorted_draws(rng, 7, logits.shape[1], **settings)
+    actual, expected = backend.sample(draws)(), [sample(logits[draw.row], draw) for draw in draws]
+    assert [one.token for one in actual] == [one.token for one in expected]
+    assert [one.logprob for one in actual] == pytest.approx([one.logprob for one in expected], abs=1e-4)
+
+
+@pytest.mark.parametrize("logprobs", [None, 0])
+def test_a_step_can_start_before_its_tokens_are_read(ranks, logprobs):
+    """One token is in each rank's half of the vocabulary."""
+    backend, weights = ranks
+    tokens = 7, 900
+    masks = [np.packbits(np.arange(1024) == token, bitorder="little").view(np.int32) for token in tokens]
+    backend.forward([span([5], 0, 1, sequence) for sequence in (0, 1)])
+    wait = backend.sample([replace(GREEDY, row=row, mask=masks[row], logprobs=logprobs) for row in (0, 1)])
+    backend.forward([span([-1 - sequence], 1, 1, sequence) for sequence in (0, 1)])
+    assert tuple(one.token for one in wait()) == tokens
+    expected = np.array([reference.logits(weights, [5, token])[-1] for token in tokens])
+    assert reference.divergence(expected, backend.logits()).max() < 1e-4
