@@ -16,6 +16,14 @@ FLAGS = [
     "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",  # the page must need no network
 ]
 PHONE = {"viewport": {"width": 390, "height": 780}, "is_mobile": True, "has_touch": True}
+# Shows a text, growing through `cuts`, and returns its HTML.
+SHOW = """async ([text, cuts]) => {
+    const markdown = new (await import("./js/markdown.js")).Markdown();
+    for (const cut of cuts) markdown.update(text.slice(0, cut), true);
+    markdown.update(text);
+    document.getElementById("thread").replaceChildren(markdown.node);
+    return markdown.node.innerHTML;
+}"""
 
 expect.set_options(timeout=60_000)
 

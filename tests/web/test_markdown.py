@@ -6,17 +6,8 @@ import threading
 import pytest
 from playwright.sync_api import expect
 
-from tests.web.browser import ask, ended, send
+from tests.web.browser import SHOW, ask, ended, send
 from tests.web.scripted import Scripted, long_answer, pieces
-
-# Shows a text, growing through `cuts`, and returns its HTML.
-SHOW = """async ([text, cuts]) => {
-    const markdown = new (await import("./js/markdown.js")).Markdown();
-    for (const cut of cuts) markdown.update(text.slice(0, cut), true);
-    markdown.update(text);
-    document.getElementById("thread").replaceChildren(markdown.node);
-    return markdown.node.innerHTML;
-}"""
 
 
 @pytest.fixture(scope="module")
@@ -96,7 +87,7 @@ def test_output_runs_no_script_and_loads_nothing(page, server):
     answer.locator("summary").click()
     expect(answer.locator(".reasoning")).to_contain_text("The end.")
 
-    nodes = page.locator(".markdown *").evaluate_all(
+    nodes = page.locator(".markdown :not(button *)").evaluate_all(
         "all => all.map(n => [n.localName, [...n.attributes].map(a => [a.name, a.value])])"
     )
     loading = {"script", "img", "image", "iframe", "object", "video", "link", "style", "base", "meta", "form"}

@@ -4,7 +4,8 @@ import pytest
 from playwright.sync_api import expect
 
 from tests.server.running import serving
-from tests.web.browser import ask, button, configure, ended, send, upload
+from tests.web.browser import SHOW, ask, button, configure, ended, send, upload
+from tests.web.scripted import long_answer
 
 
 @pytest.fixture(scope="module")
@@ -31,6 +32,9 @@ def test_a_conversation_is_answered_measured_and_kept(visit, toy):
     expect(page.locator("#context")).to_have_text(f"{total} of 2,048 tokens")
     assert float(page.inner_text("#speed").replace(",", "")) > 0
     expect(page.locator("#placement")).to_contain_text("On the CPU")
+    page.evaluate(SHOW, [long_answer("mixed", 300) + "\n\n$f'(x) \\mathscr{L} \\boxed{x}$", []])
+    expect(page.locator("math").last).to_be_visible()
+    page.evaluate("document.fonts.ready")
     assert not complaints  # where a breach of the policy or a missing file would show
 
 

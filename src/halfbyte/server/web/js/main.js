@@ -89,7 +89,7 @@ async function reload() {
   if (hash !== location.hash) return;
   current = answers.get(id)?.conversation ?? (stored || newConversation());
   paint();
-  await showSidebar();
+  showSidebar();
 }
 
 async function navigate() {

@@ -12,9 +12,10 @@ let asked = 0;
 export function startSidebar(given) {
   actions = given;
   $("search").oninput = showSidebar;
-  $("search").onkeydown = (event) => {
+  $("search").onkeydown = async (event) => {
     if (event.key !== "Enter") return;
     event.preventDefault(); // or it would send the draft, once the composer has the focus
+    await showSidebar();
     $("conversations").querySelector("a")?.click();
   };
   $("export-all").onclick = async () => {
