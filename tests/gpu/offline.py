@@ -28,6 +28,7 @@ CARDS = {
     "sm_75": (GPUTarget("cuda", 75, 32), 40, 64 << 10),
     "sm_86": (GPUTarget("cuda", 86, 32), 28, 99 << 10),
     "sm_90": (GPUTarget("cuda", 90, 32), 132, 227 << 10),
+    "sm_100": (GPUTarget("cuda", 100, 32), 148, 227 << 10),
     "sm_120": (GPUTarget("cuda", 120, 32), 170, 99 << 10),
     "gfx1100": (GPUTarget("hip", "gfx1100", 32), 48, 64 << 10),
 }
@@ -53,7 +54,9 @@ def hollow_weights(config, dense, experts):
         Layer(Attention(i, vector, qkv, vector, out), Normed(vector, router), Experts(i, each))
         for i in range(config.layers)
     ]
-    tables = [matrix(dense, config.vocab_size, width) for _ in range(1 if config.family == "granite-moe" else 2)]
+    tables = [
+        matrix(dense, config.vocab_size, width) for _ in range(1 if config.family == "granite-moe" else 2)
+    ]
     return Weights(config, tables[0], tuple(layers), Normed(vector, tables[-1]))
 
 

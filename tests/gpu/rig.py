@@ -22,11 +22,16 @@ def _call_quickly(self, *args, **kwargs):
 interpreter.InterpretedFunction.__call__ = _call_quickly
 
 
+class LazyBackend(GpuBackend):
+    def compile(self):
+        """A test needs few of the kernels, and compiles those as it goes."""
+
+
 def start(weights, ctx_size=512, tokens=320, sequences=4, cache="f16"):
     """A back end whose cache and scratch hold NaN, so that a read of anything unwritten shows."""
     pages = sequences * -(-ctx_size // 64) + 1
     capacity = Capacity(ctx_size, tokens, sequences, tokens, (pages, pages), cache, cache)
-    backend = GpuBackend(weights, capacity, threads=1)
+    backend = LazyBackend(weights, capacity, threads=1)
     for memory in (*backend.scratch.pools, *map(backend.scratch.buffers.get, ("normed", "inner", "outer"))):
         memory.fill_(255)
     return backend

@@ -1,5 +1,7 @@
 """Whole steps."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -74,3 +76,15 @@ def test_a_step_stays_inside_the_footprint_of_its_tokens():
     assert sum(pool.nbytes for pool in backend.scratch.pools) == footprint.cache_bytes(
         backend.config, backend.capacity
     )
+
+
+@pytest.mark.skipif(not rig.HAS_CARD, reason="the interpreter has no races")
+def test_steps_repeat_bit_for_bit_at_full_width():
+    sizes = {"width": 2880, "expert_width": 2880, "heads": 64, "kv_heads": 8}
+    backend = rig.start(reference.random_weights(replace(reference.GPT_OSS, **sizes)), 2048, 2048, 1)
+    for tokens in (1, 3, 16, 128, 2048):
+        spans, results = [rig.span(backend, 0, np.arange(tokens) % 1000, outputs=tokens)], set()
+        for _ in range(20):
+            backend.forward(spans)
+            results.add(backend.logits().tobytes())
+        assert len(results) == 1 and np.isfinite(backend.logits()).all()

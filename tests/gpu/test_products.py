@@ -14,7 +14,7 @@ from tests import reference
 from tests.gpu import rig
 
 ONE_LAYER = replace(reference.GPT_OSS, sliding=(True,))
-COUNTS = (1, 2, 5, 40, 300) if rig.HAS_CARD else (1, 2, 21)
+COUNTS = (1, 2, 3, 4, 5, 40, 300) if rig.HAS_CARD else (1, 3, 21)
 
 
 def rounding(form, tokens):

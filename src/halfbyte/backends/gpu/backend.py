@@ -11,7 +11,7 @@ from halfbyte.backends.gpu.resident import Resident
 from halfbyte.backends.gpu.sampler import FILTERS, Sampler
 from halfbyte.backends.gpu.scratch import Scratch
 from halfbyte.backends.gpu.shapes import power_of_two
-from halfbyte.backends.gpu.tiles import FEW_TOKENS
+from halfbyte.backends.gpu.tiles import FEW_TOKENS, VECTOR_TOKENS
 from halfbyte.backends.interface import Draw, Sampled
 from halfbyte.errors import DeviceError
 from halfbyte.model.forward import forward
@@ -66,11 +66,10 @@ class GpuBackend:
         self.sampler.adjust(self.scratch.get("sums", torch.int64), self.scratch.get("sums"))
 
     def _typical_sizes(self) -> Iterator[Size]:
-        for power in range(self.capacity.tokens.bit_length() + 1):
-            tokens = min(1 << power, self.capacity.tokens)
-            for sequences in {1, min(tokens, self.capacity.sequences)}:
-                for outputs in {1, min(tokens, self.capacity.outputs)}:
-                    yield step_size(tokens, sequences, outputs)
+        most = self.capacity
+        for tokens in [3, *(1 << power for power in range(most.tokens.bit_length())), most.tokens]:
+            yield step_size(tokens, 1, 1)
+            yield step_size(tokens, min(tokens, most.sequences), min(tokens, most.outputs))
 
     def forward(self, spans: Sequence[Span]) -> None:
         self.begin(spans)
@@ -117,4 +116,4 @@ def step_size(tokens: int, sequences: int, outputs: int) -> Size:
         sequences = 0
     if tokens > FEW_TOKENS:
         return Size(tokens, outputs, sequences)
-    return Size(*(count and power_of_two(count) for count in (tokens, outputs, sequences)))
+    return Size(*(n if n <= VECTOR_TOKENS else power_of_two(n) for n in (tokens, outputs, sequences)))

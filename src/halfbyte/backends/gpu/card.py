@@ -1,14 +1,17 @@
 """One card: its properties, launching kernels on it, and the memory that it can reach."""
 
 import sys
+import weakref
 from collections.abc import Callable, Hashable, Iterator
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import contextmanager
+from functools import cache
 from typing import Any
 
 import numpy as np
 import torch
 import triton
+import triton.language as tl
 
 from halfbyte.backends.gpu.tiles import (
     FEW_TOKENS,
@@ -22,14 +25,35 @@ from halfbyte.errors import DeviceError
 from halfbyte.progress import Progress
 
 
+@cache
+class _Constants:
+    """A frozen dataclass as the compiler needs it: every field is a constant too."""
+
+    def __init__(self, source: object) -> None:
+        self._text = repr(source)
+        for name, value in vars(source).items():
+            setattr(self, name, tl.constexpr(_constants(value)))
+
+    def __repr__(self) -> str:
+        return self._text  # part of the key in Triton's cache
+
+
+def _constants(value: Any) -> Any:
+    return _Constants(value) if hasattr(value, "__dataclass_fields__") else value
+
+
 class Card:
     """PyTorch's current card or, under TRITON_INTERPRET=1, the interpreter in its place."""
 
     def __init__(self) -> None:
         self.interpreted = triton.knobs.runtime.interpret
+        self.captures = True
         self._compiling = False
+        self._asked: set[Hashable] = set()
         self._graphs: dict[Hashable, torch.cuda.CUDAGraph] = {}
         self._pinned: list[np.ndarray] = []
+        # The driver must forget pinned memory before it is freed, even if nobody closes the card.
+        weakref.finalize(self, _unpin, self._pinned).atexit = False
         if self.interpreted:
             self.device, self.target = torch.device("cpu"), Target(0, False)
             self.processors, self.shared_bytes, self.tiles = 1, sys.maxsize, interpreter_tiles()
@@ -57,10 +81,19 @@ class Card:
             with np.errstate(all="ignore"):  # masked lanes hold anything
                 kernel[grid](*args, tile, self.target)
             return
+        if self._compiling:  # layers mostly repeat one another, and asking Triton is slow
+            key = (
+                kernel,
+                tile,
+                *(arg.dtype if torch.is_tensor(arg) else arg for arg in args if not isinstance(arg, tuple)),
+            )
+            if key in self._asked:
+                return
+            self._asked.add(key)
         options = {"num_warps": tile.warps, "num_stages": tile.stages}
         if self.overlap:
             options["launch_pdl"] = True
-        kernel.run(*args, tile, self.target, grid=grid, warmup=self._compiling, **options)
+        kernel.run(*map(_constants, (*args, tile, self.target)), grid=grid, warmup=self._compiling, **options)
 
     @contextmanager
     def compiling(self, threads: int, progress: Progress) -> Iterator[None]:
@@ -80,7 +113,7 @@ class Card:
             self._graphs[key].replay()
             return
         work()
-        if self.interpreted or self._compiling:
+        if self.interpreted or not self.captures or self._compiling:
             return
         graph = torch.cuda.CUDAGraph()
         # Not `torch.cuda.graph`, which would first wait for the card and collect garbage.
@@ -91,6 +124,10 @@ class Card:
             finally:
                 graph.capture_end()
         self._graphs[key] = graph
+
+    def forget_graphs(self) -> None:
+        self.synchronize()
+        self._graphs.clear()
 
     def send(self, values: np.ndarray, target: torch.Tensor | None = None) -> torch.Tensor:
         """Queue a copy to the card, into the start of `target` if given. `values` is free at once."""
@@ -129,7 +166,11 @@ class Card:
             torch.cuda.synchronize(self.device)
 
     def close(self) -> None:
-        self.synchronize()
-        self._graphs.clear()
-        while self._pinned:
-            torch.cuda.cudart().cudaHostUnregister(self._pinned.pop().ctypes.data)
+        self.forget_graphs()
+        _unpin(self._pinned)
+
+
+def _unpin(pinned: list[np.ndarray]) -> None:
+    while pinned:
+        torch.cuda.cudart().cudaHostUnregister(pinned[-1].ctypes.data)
+        pinned.pop()

@@ -265,10 +265,8 @@ class GpuOps:
         rows, shape = rows or self.size.tokens, self._shapes[product.matrix]
         operands = self.resident.slabs[product.matrix], product.inputs, out
         if rows <= VECTOR_TOKENS:
-            tile = self.card.tiles[name]
-            self.card.launch(
-                vector.dense, (rows, cdiv(shape.rows, tile.rows)), tile, *operands, scale, add, shape
-            )
+            tile = _altered(self.card.tiles[name], tokens=rows)
+            self.card.launch(vector.dense, (cdiv(shape.rows, tile.rows),), tile, *operands, scale, add, shape)
         else:
             tile = self._matrix_tile("dense", rows, shape)
             grid = cdiv(shape.rows, tile.rows), cdiv(rows, tile.tokens)
@@ -296,7 +294,7 @@ class GpuOps:
         )
 
     def _whole_rows(self, name: str) -> Tile:
-        return _with_depth(self.card.tiles[name], power_of_two(self.config.width))
+        return _altered(self.card.tiles[name], depth=power_of_two(self.config.width))
 
     def _matrix_tile(self, kind: str, tokens: int, shape: Shape) -> Tile:
         suffix = 16 if tokens <= 16 else 64 if tokens <= 128 else 512
@@ -304,8 +302,8 @@ class GpuOps:
 
 
 @cache
-def _with_depth(tile: Tile, depth: int) -> Tile:
-    return replace(tile, depth=depth)
+def _altered(tile: Tile, **changes: Any) -> Tile:
+    return replace(tile, **changes)
 
 
 @cache

@@ -5,8 +5,8 @@ from functools import cache
 
 from halfbyte.formats.tensor import BLOCK, Form
 
-VECTOR_TOKENS = 2
-"""Up to here each token reads the weights for itself; beyond, the tensor cores share them."""
+VECTOR_TOKENS = 4
+"""Up to here the vector kernels multiply, and beyond it the tensor cores."""
 
 FEW_TOKENS = 64
 """Up to here launching costs as much as running, so steps are captured."""
@@ -36,6 +36,7 @@ class Tile:
     spread: int = 1  # threads that share a block of a row
     early: bool = False  # let the next kernel start before this one has its input
     evict: str = ""
+    fence: bool = True
 
 
 def _vector(rows: int, warps: int, stages: int, spread: int, early: bool = False) -> Tile:
@@ -44,25 +45,25 @@ def _vector(rows: int, warps: int, stages: int, spread: int, early: bool = False
 
 # Names that end in a number are for about that many tokens, in all or for each expert.
 TUNED = {
-    "qkv": _vector(16, 8, 3, 2),
+    "qkv": _vector(16, 4, 4, 2),
     "out": _vector(16, 8, 4, 2),
     "head": _vector(16, 4, 3, 2),
-    "gate_up": _vector(64, 8, 3, 1),
-    "down": _vector(16, 4, 3, 1),
-    "dense16": Tile(64, 16, 256, 4, 4),
+    "gate_up": _vector(64, 8, 4, 1),
+    "down": _vector(16, 4, 4, 2),
+    "dense16": Tile(64, 16, 256, 4, 5),
     "dense64": Tile(64, 32, 128, 4, 4),
-    "dense512": Tile(128, 128, 64, 8, 4),
-    "grouped16": Tile(128, 16, 128, 4, 3),
-    "grouped64": Tile(128, 64, 64, 4, 3),
-    "grouped512": Tile(128, 128, 64, 4, 3),
+    "dense512": Tile(128, 128, 64, 8, 5),
+    "grouped16": Tile(128, 16, 128, 8, 5),
+    "grouped64": Tile(128, 64, 64, 8, 5),
+    "grouped512": Tile(128, 128, 64, 4, 5),
     "embed": Tile(warps=8),
     "normalize": Tile(warps=8),
     "route_one": Tile(depth=64),
-    "route_many": Tile(tokens=16, depth=32, stages=3),
+    "route_many": Tile(tokens=16, depth=64, warps=2, stages=3),
     "sort": Tile(depth=1024),
     "remember": Tile(rows=8),
     "attend_one": Tile(rows=16, depth=64, stages=3),
-    "attend_many": Tile(rows=128, depth=64, stages=3),
+    "attend_many": Tile(rows=128, depth=64, warps=8, stages=5),
     "merge": Tile(depth=64),
     "sample": Tile(depth=SAMPLING_CHUNK, warps=8),
 }
@@ -71,9 +72,15 @@ TUNED = {
 def choose_tiles(target: Target, shared_bytes: int) -> dict[str, Tile]:
     """The tuned tiles, cut down where a card has less room or multiplies without matrix units."""
     tiles = dict(TUNED)
-    if shared_bytes < 96 << 10 or not target.matrix_units:
+    if shared_bytes < 96 << 10:
         tiles["attend_many"] = Tile(rows=64, depth=32, stages=2)
-        tiles["attend_one"] = replace(tiles["attend_one"], stages=2)
+        tiles["route_many"] = Tile(tokens=16, depth=32, stages=2)
+    if not target.arch:  # Triton's pipelines for AMD are made for two stages
+        tiles |= {
+            name: replace(tile, stages=2)
+            for name, tile in tiles.items()
+            if tile.stages > 2 and not tile.evict
+        }
     if not target.matrix_units:
         for name in tiles:
             if name.startswith(("dense", "grouped")):
@@ -99,14 +106,11 @@ def interpreter_tiles() -> dict[str, Tile]:
 
 @cache
 def fit(tile: Tile, form: Form, shared_bytes: int) -> Tile:
-    """Shorten a matrix kernel's turns, then its pipeline, until the loads fit in shared memory."""
-    while True:
-        weights = tile.rows * max(form.code_bytes / BLOCK, 0.5)
-        if (tile.stages * (weights + 2 * tile.tokens) + 4 * tile.rows) * tile.depth <= shared_bytes:
-            return tile
-        if tile.depth > BLOCK:
-            tile = replace(tile, depth=tile.depth // 2)
-        elif tile.stages > 1:
+    """Shorten a matrix kernel's pipeline and turns until its loads fit in shared memory."""
+    weights = tile.rows * (form.code_bytes + 4 * form.scale_bytes) / BLOCK
+    while tile.stages * tile.depth * (weights + 2 * tile.tokens) > shared_bytes:
+        if tile.stages > 3 or tile.depth == BLOCK:
             tile = replace(tile, stages=tile.stages - 1)
         else:
-            return tile
+            tile = replace(tile, depth=tile.depth // 2)
+    return tile

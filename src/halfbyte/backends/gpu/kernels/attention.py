@@ -17,13 +17,13 @@ from halfbyte.backends.gpu.kernels.cache import (
     rotated,
     scales_at,
 )
-from halfbyte.backends.gpu.kernels.vendor import dot, release, turns, wait
+from halfbyte.backends.gpu.kernels.vendor import dot, finish_dots, release, turns, wait
 
 _LOG2E = tl.constexpr(1.4426950408889634)  # scores are in base 2
 
 
 @triton.jit
-def _find_tile(step: tuple, tile: tl.tensor, TILE: tl.constexpr) -> tuple:
+def _find_tile(step: tl.tuple, tile: tl.tensor, TILE: tl.constexpr) -> tuple:
     """A tile's sequence, first token and number of tokens, which is 0 or less for a spare tile."""
     if TILE.tokens == 1:
         live = tile < tl.load(step.counts)
@@ -42,13 +42,13 @@ def _find_tile(step: tuple, tile: tl.tensor, TILE: tl.constexpr) -> tuple:
 
 @triton.jit
 def attend(
-    step: tuple,
+    step: tl.tuple,
     qkv: tl.tensor,
     rotations: tl.tensor,
     cache: tl.tensor,
     sinks: tl.tensor,
     out: tl.tensor,
-    weights: tl.tensor | None,
+    weights: "tl.tensor | None",
     APPEND: tl.constexpr,
     FORM: tl.constexpr,
     HEADS: tl.constexpr,
@@ -125,6 +125,8 @@ def attend(
         if HEADS.value_type == "q8_0":
             values = values.to(tl.float32) * tl.load(scales_at(values_at) + slots, used, 0.0)[:, None]
         sums = dot(shares, values, sums * fade, VALUE_TYPE, CARD)
+        if TILE.rows >= 64:
+            finish_dots(CARD)
 
     sums /= tl.maximum(total, 1e-30)
     if HEADS.value_type == "q8_0":
@@ -139,7 +141,7 @@ def attend(
 
 @triton.jit(do_not_specialize=["splits"])
 def merge(
-    step: tuple,
+    step: tl.tuple,
     results: tl.tensor,
     weights: tl.tensor,
     splits: int,

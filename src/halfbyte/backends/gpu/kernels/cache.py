@@ -35,7 +35,7 @@ def hadamard(rows: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def page_table(step: tuple, sequence: tl.tensor, HEADS: tl.constexpr) -> tl.tensor:
+def page_table(step: tl.tuple, sequence: tl.tensor, HEADS: tl.constexpr) -> tl.tensor:
     return step.page_tables + (sequence * 2 + HEADS.pool) * tl.load(step.table_length)
 
 
@@ -101,7 +101,7 @@ def append(
 
 @triton.jit
 def remember(
-    step: tuple,
+    step: tl.tuple,
     qkv: tl.tensor,
     rotations: tl.tensor,
     cache: tl.tensor,

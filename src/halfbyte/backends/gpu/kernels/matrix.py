@@ -1,7 +1,8 @@
 """Products for many tokens, on the tensor cores.
 
 The weights are the left operand, which may come from registers: each thread expands the words it
-fetched, and the expanded weights are never stored.
+fetched, and the expanded weights are never stored. Triton arranges that only while nothing but loads,
+reshapes and elementwise arithmetic lead to the operand.
 """
 
 import triton
@@ -9,7 +10,15 @@ import triton.language as tl
 
 from halfbyte.backends.gpu.kernels.activations import BF16, F16, F32, MXFP4, Q8, write
 from halfbyte.backends.gpu.kernels.slabs import biases, finish, slab_at, swiglu
-from halfbyte.backends.gpu.kernels.vendor import dot, halves, int8_times_f16, release, times_bf16, wait
+from halfbyte.backends.gpu.kernels.vendor import (
+    dot,
+    finish_dots,
+    halves,
+    int8_times_f16,
+    release,
+    times_bf16,
+    wait,
+)
 
 # FP4 bits moved into a BF16 value come out 2**126 too small. Folding all of that into the scale
 # would overflow from scale byte 129 on, so 2**64 of it waits until the sum is done.
@@ -24,27 +33,26 @@ def _load_tiles(
     first: tl.tensor,
     COUNT: tl.constexpr,
     ITEMS: tl.constexpr,
-    ROW: tl.constexpr,
+    COPIES: tl.constexpr,
 ) -> tl.tensor:
-    """Items `first` onwards of some tiles, whose rows have ITEMS each: [tiles, COUNT, ROW]."""
-    inside = tl.arange(0, COUNT * ROW)[None, :]
-    at = items + tiles[:, None] * (ITEMS * ROW) + first * ROW + inside
-    loaded = tl.load(at) if ITEMS % COUNT == 0 else tl.load(at, inside < (ITEMS - first) * ROW, 0)
-    return loaded.reshape(tiles.shape[0], COUNT, ROW)
+    """COUNT of the ITEMS in each row of some tiles, from `first` on: [rows, COUNT * COPIES]."""
+    places = tl.arange(0, COUNT * COPIES * 16)[None, :]
+    if COPIES > 1:
+        places = places // (COPIES * 16) * 16 + places % 16
+    at = items + tiles[:, None] * (ITEMS * 16) + first * 16 + places
+    loaded = tl.load(at) if ITEMS % COUNT == 0 else tl.load(at, places < (ITEMS - first) * 16, 0)
+    loaded = loaded.reshape(tiles.shape[0], COUNT * COPIES, 16).permute(0, 2, 1)
+    return loaded.reshape(tiles.shape[0] * 16, COUNT * COPIES)
 
 
 @triton.jit
 def _scales(
-    matrix: tl.tensor, tiles: tl.tensor, first: tl.tensor, SHAPE: tl.constexpr, TILE: tl.constexpr
+    matrix: tl.tensor, tiles: tl.tensor, block: tl.tensor, SHAPE: tl.constexpr, TILE: tl.constexpr
 ) -> tl.tensor:
-    """The bits of each scale, int32 [rows, blocks]. Only loads of whole words are pipelined."""
+    """The bits of each scale, [rows, blocks, 4]. Triton pipelines only loads of 4 bytes a thread or more."""
     BLOCKS: tl.constexpr = TILE.depth // 32
-    SHARING: tl.constexpr = 4 if SHAPE.form == MXFP4 else 2
-    at = (matrix + SHAPE.scales_at).to(tl.pointer_type(tl.int32))
-    words = _load_tiles(at, tiles, first, BLOCKS, SHAPE.blocks, 16 // SHARING)
-    shifts = tl.arange(0, SHARING) * (32 // SHARING)
-    bits = words.permute(0, 2, 1)[:, :, None, :] >> shifts[None, None, :, None]
-    return (bits & (255 if SHAPE.form == MXFP4 else 65535)).reshape(TILE.rows, BLOCKS)
+    at = (matrix + SHAPE.scales_at).to(tl.pointer_type(tl.uint8 if SHAPE.form == MXFP4 else tl.uint16))
+    return _load_tiles(at, tiles, block, BLOCKS, SHAPE.blocks, 4).to(tl.int32).reshape(TILE.rows, BLOCKS, 4)
 
 
 @triton.jit
@@ -68,22 +76,20 @@ def _expand(
     """Weights [rows, depth] from a block onwards, in the order that `activations` describes."""
     BLOCKS: tl.constexpr = TILE.depth // 32
     WORDS: tl.constexpr = SHAPE.words // SHAPE.blocks
-    words = _load_tiles(
-        matrix.to(tl.pointer_type(tl.int32)), tiles, block * WORDS, BLOCKS * WORDS, SHAPE.words, 16
-    )
-    words = words.permute(0, 2, 1).reshape(TILE.rows, BLOCKS, WORDS)
+    at = matrix.to(tl.pointer_type(tl.int32))
+    words = _load_tiles(at, tiles, block * WORDS, BLOCKS * WORDS, SHAPE.words, 1)
     if SHAPE.form == MXFP4:
-        exponents = tl.minimum(_scales(matrix, tiles, block, SHAPE, TILE) + _FP4_BIAS, 255)
-        factors = (exponents * 0x00800080)[:, :, None]
+        words = words.reshape(TILE.rows, BLOCKS, 4)
+        factors = tl.minimum(_scales(matrix, tiles, block, SHAPE, TILE) + _FP4_BIAS, 255) * 0x00800080
         even = tl.join(_fp4_pair(words, factors, 0, CARD), _fp4_pair(words, factors, 1, CARD))
         odd = tl.join(_fp4_pair(words, factors, 2, CARD), _fp4_pair(words, factors, 3, CARD))
         weights = tl.join(even, odd).permute(0, 1, 4, 5, 2, 3)
     elif SHAPE.form == Q8:
-        factors = (_scales(matrix, tiles, block, SHAPE, TILE) * 0x00010001)[:, :, None]
+        words = words.reshape(TILE.rows, BLOCKS, 2, 4)
+        factors = _scales(matrix, tiles, block, SHAPE, TILE).reshape(TILE.rows, BLOCKS, 1, 4) * 0x00010001
         byte0, byte2 = int8_times_f16(words, factors, CARD)
         byte1, byte3 = int8_times_f16(words >> 8, factors, CARD)
-        weights = tl.join(tl.join(byte0, byte2), tl.join(byte1, byte3))
-        weights = weights.reshape(TILE.rows, BLOCKS * 2, 4, 2, 2).permute(0, 1, 4, 2, 3)
+        weights = tl.join(tl.join(byte0, byte2), tl.join(byte1, byte3)).permute(0, 1, 2, 5, 3, 4)
     elif SHAPE.form == BF16 or SHAPE.form == F16:
         low, high = halves(words, tl.bfloat16 if SHAPE.form == BF16 else tl.float16)
         weights = tl.join(low, high)
@@ -116,6 +122,7 @@ def _product(
             else tl.load(at + start, columns < WIDTH - start, 0.0)
         )
         sums = dot(_expand(matrix, tiles, start // 32, SHAPE, TILE, CARD), x, sums, DTYPE, CARD)
+        finish_dots(CARD)
     if SHAPE.form == MXFP4:
         sums *= _FP4_REST
     return (sums + biases(matrix, first + tl.arange(0, TILE.rows)[:, None], SHAPE)).trans()

@@ -45,7 +45,7 @@ def _rows(
 
 @triton.jit
 def embed(
-    step: tuple,
+    step: tl.tuple,
     picked: tl.tensor,
     matrix: tl.tensor,
     frequencies: tl.tensor,
@@ -80,14 +80,14 @@ def embed(
 def normalize(
     x: tl.tensor,
     count: int,
-    wanted: tl.tensor | None,
-    outputs: tl.tensor | None,
-    gates: tl.tensor | None,
-    chosen: tl.tensor | None,
-    table: tl.tensor | None,
-    extra: tl.tensor | None,
-    norm: tl.tensor | None,
-    out: tl.tensor | None,
+    wanted: "tl.tensor | None",
+    outputs: "tl.tensor | None",
+    gates: "tl.tensor | None",
+    chosen: "tl.tensor | None",
+    table: "tl.tensor | None",
+    extra: "tl.tensor | None",
+    norm: "tl.tensor | None",
+    out: "tl.tensor | None",
     WIDTH: tl.constexpr,
     USED: tl.constexpr,
     KEEP: tl.constexpr,

@@ -127,7 +127,7 @@ def route_many(
 
 @triton.jit(do_not_specialize=["stride"])
 def sort(
-    step: tuple,
+    step: tl.tuple,
     chosen: tl.tensor,
     counts: tl.tensor,
     members: tl.tensor,

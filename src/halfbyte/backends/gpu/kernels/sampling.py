@@ -34,12 +34,12 @@ def adjust(
 
 
 @triton.jit
-def _setting(work: tuple, FIELD: tl.constexpr) -> tl.tensor:
+def _setting(work: tl.tuple, FIELD: tl.constexpr) -> tl.tensor:
     return tl.load(work.settings + tl.program_id(0) * FIELDS + FIELD)
 
 
 @triton.jit
-def _chunk(work: tuple, chunk: tl.tensor, VOCABULARY: tl.constexpr, TILE: tl.constexpr) -> tuple:
+def _chunk(work: tl.tuple, chunk: tl.tensor, VOCABULARY: tl.constexpr, TILE: tl.constexpr) -> tuple:
     """A chunk's token ids, and this draw's logits for them. Tokens that its mask bans get -inf."""
     ids, row = chunk * TILE.depth + tl.arange(0, TILE.depth), _setting(work, ROW).to(tl.int64)
     live = (ids < VOCABULARY) & (row >= 0)
@@ -51,13 +51,13 @@ def _chunk(work: tuple, chunk: tl.tensor, VOCABULARY: tl.constexpr, TILE: tl.con
 
 
 @triton.jit
-def _peak(work: tuple, TILE: tl.constexpr) -> tl.tensor:
+def _peak(work: tl.tuple, TILE: tl.constexpr) -> tl.tensor:
     chunks, count = tl.arange(0, TILE.rows), tl.num_programs(1)
     return tl.max(tl.load(work.peaks + tl.program_id(0) * count + chunks, chunks < count, -float("inf")))
 
 
 @triton.jit
-def survey(work: tuple, VOCABULARY: tl.constexpr, TILE: tl.constexpr, CARD: tl.constexpr) -> None:
+def survey(work: tl.tuple, VOCABULARY: tl.constexpr, TILE: tl.constexpr, CARD: tl.constexpr) -> None:
     """Find each chunk's highest logit, counting NaN as infinite."""
     release(CARD)
     wait(CARD)
@@ -70,7 +70,7 @@ def survey(work: tuple, VOCABULARY: tl.constexpr, TILE: tl.constexpr, CARD: tl.c
 
 @triton.jit(do_not_specialize=["field", "shift"])
 def search(
-    work: tuple, field: int, shift: int, VOCABULARY: tl.constexpr, TILE: tl.constexpr, CARD: tl.constexpr
+    work: tl.tuple, field: int, shift: int, VOCABULARY: tl.constexpr, TILE: tl.constexpr, CARD: tl.constexpr
 ) -> None:
     """Settle four more bits of the highest cut that still keeps k tokens, or p of the probability."""
     release(CARD)
@@ -101,7 +101,7 @@ def search(
 
 
 @triton.jit
-def _weights(work: tuple, values: tl.tensor, peak: tl.tensor) -> tl.tensor:
+def _weights(work: tl.tuple, values: tl.tensor, peak: tl.tensor) -> tl.tensor:
     temperature = _setting(work, TEMPERATURE)
     kept = (ordered(values) >= tl.load(work.cuts + tl.program_id(0))) & (
         values - peak >= _setting(work, LOG_MIN_P)
@@ -122,7 +122,7 @@ def _find(weights: tl.tensor, target: tl.tensor) -> tuple:
 
 
 @triton.jit
-def pick(work: tuple, VOCABULARY: tl.constexpr, TILE: tl.constexpr, CARD: tl.constexpr) -> None:
+def pick(work: tl.tuple, VOCABULARY: tl.constexpr, TILE: tl.constexpr, CARD: tl.constexpr) -> None:
     """Invert the cumulative distribution, in order of id: first over the chunks, then inside one."""
     release(CARD)
     wait(CARD)

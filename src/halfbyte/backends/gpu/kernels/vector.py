@@ -1,9 +1,9 @@
-"""Products for one token at a time. They are bound by memory, so their work is to keep loads in flight."""
+"""Products for very few tokens. They are bound by memory, so their work is to keep loads in flight."""
 
 import triton
 import triton.language as tl
 
-from halfbyte.backends.gpu.kernels.activations import BF16, F16, MXFP4, Q8, int8_row, write
+from halfbyte.backends.gpu.kernels.activations import BF16, F32, MXFP4, Q8, int8_row, write
 from halfbyte.backends.gpu.kernels.slabs import biases, finish, slab_at, swiglu, tiled
 from halfbyte.backends.gpu.kernels.vendor import bf16_halves, dot_fp4, dot_int8, halves, release, wait
 
@@ -20,68 +20,72 @@ def _lanes(CHUNK: tl.constexpr, SHAPE: tl.constexpr, TILE: tl.constexpr) -> tupl
 
 
 @triton.jit
-def _fetch(
+def _weights(
     matrix: tl.tensor, rows: tl.tensor, CHUNK: tl.constexpr, SHAPE: tl.constexpr, TILE: tl.constexpr
 ) -> tuple:
-    """A chunk's words, and then its scales."""
+    """Load a chunk's words, and then its scales."""
     groups, words, live = _lanes(CHUNK, SHAPE, TILE)
-    live &= rows < SHAPE.padded_rows
+    if SHAPE.padded_rows % TILE.rows:
+        live &= rows < SHAPE.padded_rows
     at = matrix.to(tl.pointer_type(tl.int32)) + tiled(rows, words, SHAPE.words)
     loaded = ()
-    for i in tl.static_range(0, SHAPE.group, TILE.spread):
-        loaded = loaded + (tl.load(at + i * 16, live, 0, eviction_policy=TILE.evict),)
+    for i in tl.static_range(SHAPE.group // TILE.spread):
+        loaded = loaded + (tl.load(at + i * TILE.spread * 16, live, 0, eviction_policy=TILE.evict),)
     if SHAPE.form <= Q8:
-        scales = (matrix + SHAPE.scales_at).to(
-            tl.pointer_type(tl.uint8 if SHAPE.form == MXFP4 else tl.float16)
-        )
-        loaded = loaded + (
-            tl.load(scales + tiled(rows, groups, SHAPE.blocks), live, 0, eviction_policy=TILE.evict),
-        )
+        at = (matrix + SHAPE.scales_at).to(tl.pointer_type(tl.uint8 if SHAPE.form == MXFP4 else tl.float16))
+        at += tiled(rows, groups, SHAPE.blocks)
+        loaded = loaded + (tl.load(at, live, 0, eviction_policy=TILE.evict),)
     return loaded
 
 
 @triton.jit
-def _multiply(
-    loaded: tuple,
-    inputs: tl.tensor,
-    row: tl.tensor,
-    CHUNK: tl.constexpr,
-    SHAPE: tl.constexpr,
-    TILE: tl.constexpr,
-    CARD: tl.constexpr,
-) -> tl.tensor:
-    """A chunk's sums, [lanes, rows]."""
+def _inputs(
+    inputs: tl.tensor, row: tl.tensor, CHUNK: tl.constexpr, SHAPE: tl.constexpr, TILE: tl.constexpr
+) -> tuple:
+    """Load the bits that each of a chunk's words meets, and then their scales."""
     groups, words, live = _lanes(CHUNK, SHAPE, TILE)
-    COUNT: tl.constexpr = SHAPE.group // TILE.spread
     if SHAPE.form <= Q8:
-        codes, scales = int8_row(inputs, row, SHAPE.blocks * 32)
-        at = codes.to(tl.pointer_type(tl.int64 if SHAPE.form == MXFP4 else tl.int32)) + words
-        dots = tl.zeros(loaded[0].shape, tl.int32)
-        for i in tl.static_range(COUNT):
-            x = tl.load(at + i * TILE.spread, live, 0)
-            dots = (
-                dot_fp4(loaded[i], x, dots, CARD)
-                if SHAPE.form == MXFP4
-                else dot_int8(loaded[i], x, dots, CARD)
-            )
-        scale = tl.load(scales + groups, live, 0.0)
-        if SHAPE.form == MXFP4:
-            scale = scale * 0.5 * (loaded[COUNT].to(tl.int32) << 23).to(tl.float32, bitcast=True)
-        else:
-            scale = scale * loaded[COUNT].to(tl.float32)
-        sums = dots.to(tl.float32) * scale
+        at, scales = int8_row(inputs, row, SHAPE.blocks * 32)
     else:
-        sums = tl.zeros(loaded[0].shape, tl.float32)
-        values = inputs + row * SHAPE.blocks * 32
-        for i in tl.static_range(COUNT):
-            word = words + i * TILE.spread
-            if SHAPE.form == BF16 or SHAPE.form == F16:
-                low, high = bf16_halves(loaded[i]) if SHAPE.form == BF16 else halves(loaded[i], tl.float16)
-                both = tl.load(values.to(tl.pointer_type(tl.int64)) + word, live, 0)
-                sums += low.to(tl.float32) * both.to(tl.int32).to(tl.float32, bitcast=True)
-                sums += high.to(tl.float32) * (both >> 32).to(tl.int32).to(tl.float32, bitcast=True)
+        at = inputs + row * SHAPE.blocks * 32
+    at = at.to(tl.pointer_type(tl.int32 if SHAPE.form == Q8 or SHAPE.form == F32 else tl.int64)) + words
+    loaded = ()
+    for i in tl.static_range(SHAPE.group // TILE.spread):
+        loaded = loaded + (tl.load(at + i * TILE.spread, live, 0),)
+    if SHAPE.form <= Q8:
+        loaded = loaded + (tl.load(scales + groups, live, 0.0),)
+    return loaded
+
+
+@triton.jit
+def _as_float(bits: tl.tensor) -> tl.tensor:
+    return bits.to(tl.int32).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def _multiply(weights: tl.tuple, inputs: tl.tuple, FORM: tl.constexpr, CARD: tl.constexpr) -> tl.tensor:
+    """A chunk's sums, [lanes, rows]."""
+    if FORM <= Q8:
+        LAST: tl.constexpr = len(weights) - 1
+        dots = tl.zeros(weights[0].shape, tl.int32)
+        for i in tl.static_range(LAST):
+            if FORM == MXFP4:
+                dots = dot_fp4(weights[i], inputs[i], dots, CARD)
             else:
-                sums += loaded[i].to(tl.float32, bitcast=True) * tl.load(values + word, live, 0.0)
+                dots = dot_int8(weights[i], inputs[i], dots, CARD)
+        if FORM == MXFP4:
+            sums = dots.to(tl.float32) * (inputs[LAST] * 0.5) * _as_float(weights[LAST].to(tl.int32) << 23)
+        else:
+            sums = dots.to(tl.float32) * inputs[LAST] * weights[LAST].to(tl.float32)
+    else:
+        sums = tl.zeros(weights[0].shape, tl.float32)
+        for i in tl.static_range(len(weights)):
+            if FORM == F32:
+                sums += _as_float(weights[i]) * _as_float(inputs[i])
+            else:
+                low, high = bf16_halves(weights[i]) if FORM == BF16 else halves(weights[i], tl.float16)
+                sums += low.to(tl.float32) * _as_float(inputs[i])
+                sums += high.to(tl.float32) * _as_float(inputs[i] >> 32)
     return sums
 
 
@@ -95,23 +99,38 @@ def _product(
     TILE: tl.constexpr,
     CARD: tl.constexpr,
     WAIT: tl.constexpr,
-) -> tl.tensor:
-    """Some rows of `matrix @ inputs[row] + bias`, as [1, rows]. Loads run TILE.stages chunks ahead."""
+) -> tuple:
+    """Some rows of `matrix @ x + bias`, as [1, rows], for TILE.tokens inputs from `row` on.
+
+    Loads run TILE.stages chunks ahead.
+    """
     CHUNKS: tl.constexpr = (SHAPE.words // SHAPE.group * TILE.spread + TILE.depth - 1) // TILE.depth
-    chunks = ()
-    for i in tl.static_range(TILE.stages if TILE.stages < CHUNKS else CHUNKS):
-        chunks = chunks + (_fetch(matrix, rows, i, SHAPE, TILE),)
+    AHEAD: tl.constexpr = min(TILE.stages, CHUNKS)
+    weights, values = (), ()
+    for i in tl.static_range(AHEAD):
+        weights = weights + (_weights(matrix, rows, i, SHAPE, TILE),)
     bias = biases(matrix, rows, SHAPE)
     if WAIT:
         wait(CARD)
         if not TILE.early:
             release(CARD)
-    sums = tl.zeros((TILE.depth, TILE.rows), tl.float32)
+    for i in tl.static_range(AHEAD):
+        values = values + (_inputs(inputs, row, i, SHAPE, TILE),)
+    sums = ()
     for i in tl.static_range(CHUNKS):
-        sums += _multiply(chunks[i], inputs, row, i, SHAPE, TILE, CARD)
-        if i + TILE.stages < CHUNKS:
-            chunks = chunks + (_fetch(matrix, rows, i + TILE.stages, SHAPE, TILE),)
-    return tl.sum(sums, 0, keep_dims=True) + bias
+        if TILE.fence and i + AHEAD <= CHUNKS:
+            tl.debug_barrier()  # or the assembler delays the loads, to save registers
+        for token in tl.static_range(TILE.tokens):
+            x = values[i] if token == 0 else _inputs(inputs, row + token, i, SHAPE, TILE)
+            terms = _multiply(weights[i], x, SHAPE.form, CARD)
+            sums = sums + (terms if i == 0 else terms + sums[len(sums) - TILE.tokens],)
+        if i + AHEAD < CHUNKS:
+            weights = weights + (_weights(matrix, rows, i + AHEAD, SHAPE, TILE),)
+            values = values + (_inputs(inputs, row, i + AHEAD, SHAPE, TILE),)
+    results = ()
+    for token in tl.static_range(TILE.tokens):
+        results = results + (tl.sum(sums[len(sums) - TILE.tokens + token], 0, keep_dims=True) + bias,)
+    return results
 
 
 @triton.jit
@@ -125,12 +144,13 @@ def dense(
     TILE: tl.constexpr,
     CARD: tl.constexpr,
 ) -> None:
-    """Grid: tokens, row tiles."""
+    """All TILE.tokens tokens of the step. Grid: row tiles."""
     if TILE.early:
         release(CARD)
-    token, rows = tl.program_id(0), tl.program_id(1) * TILE.rows + tl.arange(0, TILE.rows)[None, :]
-    values = _product(matrix, rows, inputs, token, SHAPE, TILE, CARD, True)
-    finish(out, token, rows, values, True, SCALE, ADD, SHAPE, CARD)
+    rows = tl.program_id(0) * TILE.rows + tl.arange(0, TILE.rows)[None, :]
+    values = _product(matrix, rows, inputs, 0, SHAPE, TILE, CARD, True)
+    for token in tl.static_range(TILE.tokens):
+        finish(out, tl.full((1, 1), token, tl.int32), rows, values[token], True, SCALE, ADD, SHAPE, CARD)
 
 
 @triton.jit
@@ -152,7 +172,9 @@ def gate_up(
         rows = first + tl.arange(0, TILE.rows)[None, :]
         values = _product(slab_at(address), rows, inputs, pick // MIX.used, MIX.gate_up, TILE, CARD, False)
         row = tl.full((1, 1), 0, tl.int32) + pick
-        write(hidden, row, first // 2, swiglu(values, MIX), True, MIX.down.blocks * 32, MIX.down.form, CARD)
+        write(
+            hidden, row, first // 2, swiglu(values[0], MIX), True, MIX.down.blocks * 32, MIX.down.form, CARD
+        )
 
 
 @triton.jit
@@ -172,6 +194,6 @@ def down(
     address = tl.load(table + tl.load(chosen + pick))
     if address != 0:
         values = _product(slab_at(address + MIX.down_at), rows, hidden, pick, MIX.down, TILE, CARD, True)
-        finish(out, pick, rows, values, True, 1.0, False, MIX.down, CARD)
+        finish(out, pick, rows, values[0], True, 1.0, False, MIX.down, CARD)
     else:
         wait(CARD)

@@ -6,15 +6,17 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 # prmt looks four nibbles up in a table of eight bytes, here the doubled magnitudes. A nibble with its
 # top bit set gives zero, so one lookup yields the positive weights, and one with the signs flipped
-# the negative ones.
+# the negative ones. The lane masks come to zero: they hide that half of the table is a constant,
+# which the assembler would load into a register again for every lookup.
 _FP4_DOT = tl.constexpr("""{
-.reg .b32 flip, pick, minus;
+.reg .b32 low, flip, pick, minus;
+mov.b32 low, %lanemask_eq; mov.b32 pick, %lanemask_lt; and.b32 low, low, pick; or.b32 low, low, 0x03020100;
 xor.b32 flip, $1, 0x88888888;
-prmt.b32 pick, 0x03020100, 0x0C080604, flip; dp4a.s32.s32 minus, pick, $2, 0;
-shr.u32 pick, flip, 16; prmt.b32 pick, 0x03020100, 0x0C080604, pick; dp4a.s32.s32 minus, pick, $3, minus;
+prmt.b32 pick, low, 0x0C080604, flip; dp4a.s32.s32 minus, pick, $2, 0;
+shr.u32 pick, flip, 16; prmt.b32 pick, low, 0x0C080604, pick; dp4a.s32.s32 minus, pick, $3, minus;
 sub.s32 minus, $4, minus;
-prmt.b32 pick, 0x03020100, 0x0C080604, $1; dp4a.s32.s32 minus, pick, $2, minus;
-shr.u32 pick, $1, 16; prmt.b32 pick, 0x03020100, 0x0C080604, pick; dp4a.s32.s32 $0, pick, $3, minus;
+prmt.b32 pick, low, 0x0C080604, $1; dp4a.s32.s32 minus, pick, $2, minus;
+shr.u32 pick, $1, 16; prmt.b32 pick, low, 0x0C080604, pick; dp4a.s32.s32 $0, pick, $3, minus;
 }""")
 _TIMES_BF16 = tl.constexpr("{.reg .b32 zero; mov.b32 zero, 0x80008000; fma.rn.bf16x2 $0, $1, $2, zero;}")
 _INT8_TIMES_F16 = tl.constexpr(
@@ -42,6 +44,14 @@ def release(CARD: tl.constexpr) -> None:
     """Let the next kernel start, so that its weights are on their way before its input is ready."""
     if CARD.arch >= 90:
         gdc_launch_dependents()
+
+
+@triton.jit
+def finish_dots(CARD: tl.constexpr) -> None:
+    """Wait for Hopper's tensor cores. Triton 3.6 lets a loop's next turn overwrite registers that they
+    are still reading (triton-lang/triton#9433), which gives wrong sums now and then."""
+    if CARD.arch == 90:
+        tl.inline_asm_elementwise("wgmma.wait_group.sync.aligned 0; // $0", "=r", [], tl.int32, False, 1)
 
 
 @triton.jit

@@ -1,0 +1,107 @@
+"""Time other tiles for each GPU kernel, inside whole steps, keeping the best as it goes.
+
+    python -m benchmarks.gpu_tiles MODEL
+
+It ends with lines for the table in `halfbyte/backends/gpu/tiles.py`.
+"""
+
+import os
+import sys
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import product
+
+import numpy as np
+from triton.runtime.errors import OutOfResources
+
+from benchmarks.gpu_steps import CAPACITY, Case, fill_cache
+from halfbyte.backends.gpu.backend import GpuBackend, step_size
+from halfbyte.backends.gpu.tiles import Tile
+from halfbyte.model.forward import forward
+from halfbyte.options import Options
+from halfbyte.progress import silent
+from halfbyte.runtime import open_model
+
+ONE = Case(depth=64)
+CASES = {
+    **dict.fromkeys(["gate_up", "down", "qkv", "out", "head", "normalize", "route_one", "merge"], ONE),
+    "attend_one": Case(depth=32768),
+    "dense16": Case(8, depth=64),
+    "grouped16": Case(32, depth=64),
+    "dense64": Case(32, depth=64),
+    "grouped64": Case(tokens=512),
+    "route_many": Case(tokens=512),
+    "grouped512": Case(tokens=4096),
+    "dense512": Case(tokens=4096),
+    "attend_many": Case(tokens=1024, depth=16384),
+}
+
+
+def alternatives(name: str, tile: Tile) -> Iterator[Tile]:
+    if name in ("gate_up", "down", "qkv", "out", "head"):
+        shapes = [(64, 4), (64, 8), (64, 16)] if name == "gate_up" else [(16, 2), (16, 4), (16, 8), (16, 16)]
+        for (rows, warps), spread, stages in product(shapes, (1, 2, 4), (2, 4)):
+            depth = 128 * warps // rows
+            yield replace(tile, rows=rows, warps=warps, depth=depth, spread=spread, stages=stages)
+    elif name.startswith(("dense", "grouped")):
+        tokens = {"16": [16], "64": [32, 64], "12": [128, 256]}[name[-2:]]
+        depths = (128, 256) if tokens == [16] else (64, 128)
+        for (rows, warps), count, depth, stages in product(
+            [(64, 4), (128, 4), (128, 8), (256, 8)], tokens, depths, (3, 5)
+        ):
+            if rows * count <= 128 * 32 * warps:  # the sums fit in registers
+                yield Tile(rows, count, depth, warps, stages)
+    elif name == "attend_one":
+        yield from (Tile(16, 1, *each) for each in product((32, 64), (1, 2, 4), (2, 3, 5)))
+    elif name == "attend_many":
+        yield from (
+            Tile(rows, 1, 64, warps, n)
+            for rows, warps in [(64, 4), (128, 4), (128, 8), (256, 8)]
+            for n in (2, 3, 5)
+        )
+    elif name.startswith("route"):
+        yield from (
+            replace(tile, depth=depth, warps=warps) for depth, warps in product((32, 64, 128), (2, 4, 8))
+        )
+    else:
+        yield from (replace(tile, warps=warps) for warps in (1, 2, 4, 8, 16) if warps > 2 or name == "merge")
+
+
+def compile_all(backend: GpuBackend, name: str, tiles: list[Tile]) -> None:
+    card, case, kept = backend.card, CASES[name], backend.card.tiles[name]
+    backend.ops.size = step_size(case.sequences * case.tokens, case.sequences, case.sequences)
+    with card.compiling(os.cpu_count() or 1, silent):
+        for card.tiles[name] in tiles:
+            forward(backend.ops, replace(backend.weights, layers=backend.weights.layers[:2]))
+    card.tiles[name] = kept
+
+
+def tune(backend: GpuBackend, name: str, tiles: list[Tile]) -> None:
+    card, case, times = backend.card, CASES[name], {}
+    expected = None
+    for tile in dict.fromkeys([card.tiles[name], *tiles]):
+        card.tiles[name] = tile
+        card.forget_graphs()
+        try:
+            seconds = case.time(backend)
+        except OutOfResources:
+            continue
+        case.run(backend, 1)
+        logits = backend.logits()
+        expected = logits if expected is None else expected
+        error = np.median(np.abs(logits - expected)) / expected.std()
+        print(f"{name}: {seconds * 1e3:.4f} ms, logits moved by {error:.3f}, {tile}", flush=True)
+        if error < 0.2:
+            times[tile] = seconds
+    card.tiles[name] = min(times, key=times.__getitem__)
+    card.forget_graphs()
+
+
+if __name__ == "__main__":
+    backend = GpuBackend(open_model(sys.argv[1], Options())[1], CAPACITY, os.cpu_count() or 1)
+    fill_cache(backend)
+    for name in CASES:
+        tiles = list(alternatives(name, backend.card.tiles[name]))
+        compile_all(backend, name, tiles)
+        tune(backend, name, tiles)
+    print(*(f'"{name}": {backend.card.tiles[name]},' for name in CASES), sep="\n")

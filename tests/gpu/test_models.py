@@ -1,0 +1,75 @@
+"""Whole models, as users run them."""
+
+import argparse
+import inspect
+import textwrap
+
+import numpy as np
+import pytest
+from click.testing import CliRunner
+
+import halfbyte
+from halfbyte.backends.gpu.backend import GpuBackend
+from halfbyte.backends.gpu.card import Card
+from halfbyte.backends.gpu.kernels import vector
+from halfbyte.cli import check as check_command
+from tests.formats.helpers import write_speck
+from tests.gpu import rig
+
+needs_card = pytest.mark.skipif(not rig.HAS_CARD, reason="too slow in the interpreter")
+
+
+def test_the_toy_answers(toy_gguf):
+    with halfbyte.load(toy_gguf, device="gpu", ctx_size=512, threads=1) as model:
+        assert isinstance(model.runtime.engine.backend, GpuBackend)
+        events = model.chat(
+            [{"role": "user", "content": "Say: apple"}], reasoning_effort="none", temperature=0
+        )
+        assert "".join(getattr(event, "text", "") for event in events) == "apple"
+
+
+@needs_card
+def test_the_toy_chats_under_a_grammar(toy_folder):
+    with halfbyte.load(toy_folder, device="gpu", ctx_size=1024) as model:
+        events = model.chat([{"role": "user", "content": "Count."}], temperature=0)
+        assert " ".join(map(str, range(1, 41))) in "".join(getattr(event, "text", "") for event in events)
+
+
+@needs_card
+def test_the_tiny_stand_in_against_transformers(tiny_gguf):
+    from tests.cpu.test_accuracy import COMPARED, DEPTH, check, oracle
+
+    tokens = np.random.default_rng(0).integers(0, 200_000, DEPTH + COMPARED).tolist()
+    expected = oracle.logits(oracle.gpt_oss(tiny_gguf), tokens, COMPARED)
+    with halfbyte.load(tiny_gguf, device="gpu", ctx_size=8192) as model:
+        check(model, tokens, expected, 0.005)
+
+
+@needs_card
+@pytest.mark.slow
+@pytest.mark.parametrize(("quantize", "bound"), [(None, 0.002), ("q8", 0.005), ("mxfp4", 0.005)])
+def test_granite_against_transformers(granite_folder, quantize, bound):
+    from tests.cpu.test_accuracy import COMPARED, DEPTH, check, oracle
+
+    with halfbyte.load(granite_folder, device="gpu", ctx_size=8192, quantize=quantize) as model:
+        tokens = model.tokenizer.encode(inspect.getsource(textwrap) + inspect.getsource(argparse))
+        tokens = tokens[: DEPTH + COMPARED]
+        expected = oracle.logits(oracle.granite(granite_folder, quantize == "mxfp4"), tokens, COMPARED)
+        check(model, tokens, expected, bound)
+
+
+@pytest.mark.parametrize("broken", [False, True])
+def test_the_check_command_notices_a_faulty_kernel(tmp_path, monkeypatch, broken):
+    write_speck(tmp_path / "speck.gguf")
+    monkeypatch.setattr(check_command, "STEPS", {"prompt": [9], "single tokens": [1]})
+    monkeypatch.setattr(check_command, "TIMED", [(2, 0)])
+    monkeypatch.setattr(check_command, "REPEATS", 1)
+    if broken:
+        launch = Card.launch
+        monkeypatch.setattr(
+            Card, "launch", lambda card, kernel, *rest: kernel is vector.dense or launch(card, kernel, *rest)
+        )
+    result = CliRunner().invoke(check_command.command, [str(tmp_path / "speck.gguf"), "-t", "1"])
+    assert "tokens a second" in result.output
+    assert ("The GPU agrees" in result.output) != broken
+    assert not broken or "disagrees with the CPU (" in str(result.exception)
