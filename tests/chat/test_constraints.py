@@ -87,6 +87,17 @@ def test_a_random_model_answers_to_the_schema(harmony):
         ({"tools": TOOLS, "allowed_tools": ["get"]}, call("No args", "{}"), False),
         ({"tools": TOOLS, "schema": CITY}, THOUGHT + call("No args", "{}"), True),
         ({"schema": CITY}, THOUGHT + ANSWER, False),
+        ({"schema": CITY}, '<|channel|>final<|message|>{"city":"","more', False),
+        (
+            {"schema": CITY | {"additionalProperties": True}},
+            '<|channel|>final<|message|>{"city":"","more',
+            True,
+        ),
+        (
+            {"schema": {"allOf": [CITY, {"required": ["more"]}]}},
+            '<|channel|>final<|message|>{"city":"","more',
+            True,
+        ),
         (
             {"schema": CITY},
             THOUGHT + '<|channel|>final <|constrain|>json<|message|>{"city":""}<|return|>',

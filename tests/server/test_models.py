@@ -9,6 +9,7 @@ import pytest
 
 from halfbyte.options import Options
 from halfbyte.runtime import plan_for
+from tests.formats import hub
 from tests.server.running import HALFBYTE, serving, user, wait_until
 
 ENDLESS = {"messages": [user("Count.")], "ignore_eos": True, "stream": True}
@@ -111,3 +112,18 @@ def test_a_port_in_use_is_named(toy, toy_gguf):
     port = toy.url.rpartition(":")[2]
     result = subprocess.run([*HALFBYTE, "serve", toy_gguf, "--port", port], capture_output=True, text=True)
     assert (result.returncode, f"cannot listen on 127.0.0.1 port {port}" in result.stderr) == (1, True)
+
+
+def test_with_no_model_the_server_pulls_one_as_ollama_does(toy_gguf, tmp_path):
+    with hub.serving() as mock:
+        mock.repositories["ggml-org/gpt-oss-20b-GGUF"] = {"gpt-oss-20b-MXFP4.gguf": toy_gguf.read_bytes()}
+        homes = dict.fromkeys(("HOME", "XDG_CACHE_HOME", "HF_HOME", "HF_HUB_CACHE"), str(tmp_path))
+        with serving(environment=homes | {"HF_ENDPOINT": mock.url, "HF_HUB_OFFLINE": "0"}) as server:
+            named = {"model": "", "name": "gpt-oss:20b"}  # as Ollama's command line sends it
+            assert server.http.post("/api/show", json=named).status_code == 404
+            steps = list(server.ollama.pull("gpt-oss:20b", stream=True))
+            assert steps[-1].status == "success"
+            assert steps[-2].total >= steps[-2].completed > 0
+            assert server.post("/api/show", **named)["details"]["family"] == "gptoss"
+            assert [model.model for model in server.ollama.list().models] == ["gpt-oss:20b"]
+            assert server.http.request("DELETE", "/api/delete", json=named).status_code == 403

@@ -9,7 +9,7 @@ import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, gbnf_to_lark
 
 from halfbyte.chat.request import Request, Schema, Tool
-from halfbyte.chat.schema import check_schema, relax
+from halfbyte.chat.schema import check_schema, close_objects, relax
 from halfbyte.chat.tokenizer import Tokenizer
 from halfbyte.errors import InputError
 
@@ -22,7 +22,8 @@ _JSON_OPTIONS = {
     "whitespace_pattern": r"[\x20\x0A\x09]{1,40}",  # bounded, or a model can pad for ever
     "json_allow_general_unicode_escapes": True,
 }
-_ANY_OBJECT = {"type": "object"}
+_ANY_OBJECT: Schema = {"type": "object"}
+_EMPTY = ({**_ANY_OBJECT, "properties": {}}, {**_ANY_OBJECT, "properties": {}, "required": []})
 
 
 class Grammar:
@@ -78,10 +79,11 @@ class Grammars:
     def arguments(self, tool: Tool) -> Grammar:
         return Grammar(self._matcher(_start(_parameters(tool))), self._stop_tokens, self._any_json)
 
-    def call_list(self, tools: Sequence[Tool], several: bool) -> Grammar:
-        """A JSON list of objects that each hold a `name` and its `arguments`."""
+    def call_list(self, tools: Sequence[Tool], several: bool, opening: str) -> Grammar:
+        """`opening`, and a JSON list of objects that each hold a `name` and its `arguments`."""
+        more = '("," SPACE? call)*' if several else ""
         rules = [
-            f'start: " "? "[" SPACE? call {"""("," SPACE? call)*""" if several else ""} SPACE? "]"',
+            f'start: {json.dumps(opening)} SPACE? "[" SPACE? call {more} SPACE? "]"',
             'call: "{" SPACE? "\\"name\\":" " "? named SPACE? "}"',
             "named: " + " | ".join(f"tool{i}" for i in range(len(tools))),
             'ARGUMENTS: "," SPACE? "\\"arguments\\":" " "?',
@@ -103,14 +105,10 @@ class Grammars:
 
 
 def _parameters(tool: Tool) -> Schema:
-    """Arguments are always an object, with no names but the declared ones unless the schema invites them."""
-    schema = {"properties": {}} if tool.parameters is None else tool.parameters
-    schema = {**schema, **_ANY_OBJECT}
-    declared, required = schema.get("properties"), schema.get("required") or []
-    inherits = schema.keys() & {"allOf", "anyOf", "oneOf", "$ref", "patternProperties", "minProperties", "if"}
-    listed = isinstance(declared, dict) and isinstance(required, list)
-    if listed and not inherits and all(str(name) in schema["properties"] for name in required):
-        schema.setdefault("additionalProperties", False)
+    """Arguments are always an object. A tool that declares none takes none."""
+    schema = {**(tool.parameters or {}), **_ANY_OBJECT}
+    if tool.parameters is None or schema in _EMPTY:
+        schema["additionalProperties"] = False
     return _enforceable(json.dumps(schema), f"tool {tool.name!r}", strict=False) or _ANY_OBJECT
 
 
@@ -118,6 +116,7 @@ def _parameters(tool: Tool) -> Schema:
 def _enforceable(source: str, owner: str, strict: bool) -> Schema:
     """As much of a schema as llguidance can enforce. The rest is logged, once."""
     schema = json.loads(source)
+    close_objects(schema)
     failed, notes = _validate(schema)
     if failed:
         if strict:

@@ -14,7 +14,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from halfbyte.chat.events import ToolCall
 from halfbyte.chat.format import Parser, PlainParser, Prompt, Said
-from halfbyte.chat.guide import Either, Script, Steps
+from halfbyte.chat.guide import Either, Script, Steps, Watched
 from halfbyte.chat.history import pair_results
 from halfbyte.chat.request import Message, Request, Tool
 from halfbyte.chat.tokenizer import Tokenizer
@@ -23,6 +23,8 @@ from halfbyte.errors import InputError, ModelError
 log = logging.getLogger("halfbyte")
 
 _TOOL_CALL, _END = "<|tool_call|>", "<|end_of_text|>"
+# Granite 3.1 mostly spells the marker out in ordinary tokens. Its ">" is often merged with what follows.
+_SPELLED_CALL = "<tool_call"
 # Granite only knows JSON arguments, so a free-form tool's text travels inside an object.
 _FREEFORM = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
 
@@ -33,6 +35,7 @@ class Granite:
             raise ModelError("the model has no chat template, so it can only continue a plain prompt")
         self.tokenizer, self.steps = tokenizer, steps
         self.tool_call, self.end = tokenizer.control(_TOOL_CALL), tokenizer.control(_END)
+        self.spelled_call = tokenizer.encode(_SPELLED_CALL)
         # Control tokens are marked in the template's source with a secret, and only marked ones count
         # in its output. So whatever a message spells stays text.
         self._secret = secrets.token_hex(16)
@@ -72,6 +75,7 @@ class Granite:
 
     def script(self, request: Request) -> Script:
         steps, tools = self.steps, [] if request.continues else request.callable_tools
+        opening = ""
         ends = () if request.ignore_eos else self.tokenizer.stop_tokens
         if request.tool_choice == "required":
             yield steps.choice([[self.tool_call]])
@@ -83,13 +87,15 @@ class Granite:
                 yield answer
                 return
         else:
-            yield (text := steps.text([*ends, self.tool_call] if tools else ends))
-            if text.end != self.tool_call:
+            text = steps.text([*ends, self.tool_call] if tools else ends)
+            yield (watched := Watched(text, self.spelled_call)) if tools else text
+            if not tools or not (watched.seen or text.end == self.tool_call):
                 return
+            opening = ">" if watched.seen else ""
         for tool in tools:
             if tool.grammar:
                 log.warning("not enforced for tool %r: this model's calls are JSON", tool.name)
-        yield steps.grammars.call_list([_as_json(tool) for tool in tools], request.parallel_calls)
+        yield steps.grammars.call_list([_as_json(tool) for tool in tools], request.parallel_calls, opening)
 
     def parser(self, request: Request) -> Parser:
         return _Parser(self, request)
@@ -120,20 +126,44 @@ class Granite:
 class _Parser(PlainParser):
     def __init__(self, granite: Granite, request: Request) -> None:
         super().__init__(granite.tokenizer, granite.tokenizer.control_tokens)
-        self._granite, self._tools = granite, {tool.name: tool for tool in request.tools}
-        self._calls: list[int] | None = None
+        self._granite, self._tools = granite, {tool.name: tool for tool in request.callable_tools}
+        may_spell = self._tools and not request.structured and not request.continues
+        self._marker = granite.spelled_call if may_spell else []
+        self._held: list[int] = []  # what may be the start of the marker, or else the calls
 
     def add(self, token: int) -> list[Said]:
+        if not self.answering:
+            return self._add_to_calls(token)
         if token == self._granite.tool_call:
-            self._calls, self.answering = [], False
-            return self.flush()
-        if self._calls is None:
-            return super().add(token)
-        if token not in self._granite.tokenizer.stop_tokens:
-            self._calls.append(token)
+            return self._start_calls()
+        continues = self._marker[: len(self._held) + 1] == [*self._held, token]
+        said = [] if continues else self._release()
+        if not continues and self._marker[:1] != [token]:
+            return said + super().add(token)
+        self._held.append(token)
+        if self._held == self._marker:
+            self._held = []
+            said += self._start_calls()
+        return said
+
+    def flush(self) -> list[Said]:
+        return self._release() + super().flush() if self.answering else []
+
+    def _release(self) -> list[Said]:
+        held, self._held = self._held, []
+        return [said for token in held for said in PlainParser.add(self, token)]
+
+    def _start_calls(self) -> list[Said]:
+        said, self.answering = self.flush(), False
+        return said
+
+    def _add_to_calls(self, token: int) -> list[Said]:
+        tokenizer = self._granite.tokenizer
+        if token not in tokenizer.stop_tokens:
+            self._held.append(token)
             return []
         try:
-            return list(map(self._read, json.loads(self._granite.tokenizer.decode(self._calls))))
+            return list(map(self._read, json.loads(tokenizer.decode(self._held).removeprefix(">"))))
         except (ValueError, LookupError, TypeError, RecursionError):
             return []
 

@@ -116,6 +116,23 @@ class Either:
         return []
 
 
+class Watched:
+    """Another step, which also ends once it has produced `marker`."""
+
+    def __init__(self, step: Step, marker: list[int]) -> None:
+        self._step, self._marker = step, marker
+        self._recent: list[int] = []
+        self.mask, self.forced = step.mask, step.forced
+
+    @property
+    def seen(self) -> bool:
+        return self._recent == self._marker
+
+    def advance(self, token: int) -> bool:
+        self._recent = [*self._recent, token][-len(self._marker) :]
+        return self._step.advance(token) or self.seen
+
+
 class Steps:
     """Makes steps for one vocabulary."""
 

@@ -1,7 +1,7 @@
 """Trims a JSON schema to the part that can be enforced, so that no valid schema fails a request."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from halfbyte.chat.request import Schema
@@ -11,6 +11,7 @@ _DEFINITIONS = ("$defs", "definitions")
 _MAPS = ("properties", "patternProperties")
 _LISTS = ("anyOf", "oneOf", "allOf", "prefixItems")
 _SINGLES = ("items", "additionalProperties")
+_EXTENDING = {"$ref", "anyOf", "oneOf", "if", "minProperties", "dependentRequired", "unevaluatedProperties"}
 _KEPT_FIRST = ("type", "properties", "items", "required", "enum")
 _PATIENCE = 1.0  # seconds; after that, what is still in doubt is dropped whole
 
@@ -26,6 +27,34 @@ def check_schema(schema: Schema) -> None:
             raise InputError(f"the schema is not valid at {error.json_path}: {error.message[:300]}") from None
     except (RecursionError, TypeError, AttributeError):
         raise InputError("the schema is not valid, or is nested too deeply") from None
+
+
+def close_objects(root: Schema) -> None:
+    """Forbid undeclared properties, unless the schema mentions them: a model that may invent keys rambles.
+
+    A schema that builds one object out of several is left alone, since each part declares only its own.
+    """
+    nodes = list(_subschemas(root))
+    if any("allOf" in node or ("properties" in node and node.keys() & _EXTENDING) for node in nodes):
+        return
+    for node in nodes:
+        declared, required = node.get("properties"), node.get("required", [])
+        listed = declared and isinstance(declared, dict) and isinstance(required, list)
+        if listed and all(str(name) in node["properties"] for name in required):
+            node.setdefault("additionalProperties", False)
+
+
+def _subschemas(node: Any) -> Iterator[Schema]:
+    if not isinstance(node, dict):
+        return
+    yield node
+    for key, value in node.items():
+        if key in _MAPS + _DEFINITIONS and isinstance(value, dict):
+            children = list(value.values())
+        else:
+            children = value if key in _LISTS and isinstance(value, list) else [value] * (key in _SINGLES)
+        for child in children:
+            yield from _subschemas(child)
 
 
 def relax(root: Schema, compiles: Callable[[Schema], bool]) -> tuple[Schema, list[str]]:

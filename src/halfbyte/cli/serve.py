@@ -42,6 +42,7 @@ _LOCAL_ORIGINS = tuple(
 @flags.loading
 @flags.sampling
 @flags.reasoning
+@flags.ranked
 def command(
     model: str | None, serving: dict[str, Any], options: Options, effort: str | None, **defaults: Any
 ) -> None:

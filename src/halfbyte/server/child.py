@@ -22,7 +22,8 @@ class Child:
         self._process: asyncio.subprocess.Process | None = None
         self._listeners: dict[int, Callable[[Any], None]] = {}
         self._numbers = itertools.count(wire.NEWS + 1)
-        self._ready: asyncio.Future[wire.Ready] = asyncio.get_running_loop().create_future()
+        self._ready: wire.Ready | None = None
+        self._settled = asyncio.Event()  # it is ready, or has failed
         self.failure: Exception | None = None
         self.load = wire.Load(0, 0, 0.0, {})
         self.loading: wire.Loading | None = None
@@ -31,8 +32,14 @@ class Child:
         pipe = asyncio.subprocess.PIPE
         self._process = await asyncio.create_subprocess_exec(*command, stdin=pipe, stdout=pipe)
         self._reader = asyncio.create_task(self._read(self._process))
+        if self.failure:  # stopped while the process was being made
+            await self.stop(self.failure)
         self._send((path, options))
-        return await self._ready
+        await self._settled.wait()
+        if self.failure:
+            raise self.failure
+        assert self._ready
+        return self._ready
 
     @contextlib.contextmanager
     def order(self, order: wire.Order, listener: Callable[[Any], None]) -> Iterator[None]:
@@ -94,8 +101,9 @@ class Child:
             case wire.Loading(task, done, total):
                 self.loading = news
                 self._progress(task, done, total)
-            case wire.Ready() if not self._ready.done():
-                self._ready.set_result(news)
+            case wire.Ready():
+                self._ready = news
+                self._settled.set()
             case Exception():
                 self._fail(news)
 
@@ -103,8 +111,7 @@ class Child:
         if self.failure:
             return
         self.failure = error
-        if self._process and not self._ready.done():
-            self._ready.set_exception(error)
+        self._settled.set()
         for listener in list(self._listeners.values()):
             listener(error)
         self._on_exit()

@@ -93,8 +93,8 @@ class Pool:
         try:
             async with self._switching:
                 await self._make_room(slot)
-                if self._closed or slot.leaving:
-                    raise self._closed or Refusal(503, "the model was unloaded")
+                if slot.child.failure:
+                    raise slot.child.failure
                 log.info("Loading %s", slot.entry.name)
                 started = time.monotonic()
                 settings, alone = self.settings, not self._others(slot)

@@ -66,7 +66,7 @@ class Worker:
         self._ids: dict[Job, int] = {}
 
     def run(self, start: Start) -> None:
-        path, options = next(iter(self._pipe))
+        path, options = next(iter(self._pipe), None) or sys.exit()
         threading.Thread(target=self._listen, daemon=True).start()
         with Model(start(path, options, self._report_progress)) as model:
             model.tokenizer.encode("")  # builds it now, and not during the first request

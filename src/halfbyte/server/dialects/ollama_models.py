@@ -6,7 +6,6 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
 
-from pydantic import AliasChoices, Field
 from starlette.requests import Request as Http
 from starlette.responses import Response
 from starlette.routing import Route
@@ -29,8 +28,12 @@ _PROGRESS_SECONDS = 0.2
 
 
 class _Form(Form):
-    model: str = Field("", validation_alias=AliasChoices("model", "name"))
+    model: str = ""
+    name: str = ""  # where Ollama's own command line puts it, beside an empty `model`
     stream: bool = True
+
+    def model_post_init(self, context: Any) -> None:
+        self.model = self.model or self.name
 
 
 def _model_json(entry: Entry) -> dict[str, Any]:
@@ -167,7 +170,20 @@ async def pull(http: Http) -> Response:
     return Answer(work, _PullWriter(), form.stream, service.settings.heartbeat)
 
 
+async def change(http: Http) -> Response:
+    raise Refusal(403, "no request can change or upload model files: use `halfbyte pull` and `halfbyte rm`")
+
+
+async def embed(http: Http) -> Response:
+    raise Refusal(400, "halfbyte's models only generate text: use another server for embeddings")
+
+
 routes = [
+    *(
+        Route(f"/api/{verb}", change, methods=["POST", "DELETE"])
+        for verb in ("delete", "create", "copy", "push")
+    ),
+    *(Route(path, embed, methods=["POST"]) for path in ("/api/embed", "/api/embeddings", "/v1/embeddings")),
     Route("/api/version", version),
     Route("/api/tags", tags),
     Route("/api/ps", running),

@@ -59,7 +59,11 @@ class ToolForm(Form):
         tool = Tool(_flat(namespace, name), self.description, self.parameters)
         tool = replace(tool, deferred=self.defer_loading and can_defer)
         if self.type == "namespace":
-            yield from (offer for inner in self.tools for offer in inner.offers(can_defer, self.name))
+            offers = [offer for inner in self.tools for offer in inner.offers(can_defer, self.name)]
+            for first in offers[:1]:  # the namespace's own description has no other place to go
+                description = f"{self.description}\n\n{first.tool.description}".strip()
+                offers[0] = replace(first, tool=replace(first.tool, description=description))
+            yield from offers
         elif self.type == "function" or self.searches:
             yield Offer(tool, self.type, name, namespace)
         elif self.type == "custom":
