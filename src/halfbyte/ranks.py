@@ -41,7 +41,7 @@ def start_ranks(
     from halfbyte.backends.parallel.meeting import Torchrun, start_here
     from halfbyte.backends.parallel.rank import Order, Seat
 
-    seats = tuple(Seat(each.threads, each.card and each.card.uuid) for each in plan.ranks)
+    seats = tuple(Seat(each.threads, each.card.uuid if each.card else None) for each in plan.ranks)
     order = Order(
         partial(_read, path.absolute(), options), plan.division, plan.capacity, seats, plan.own_cards
     )

@@ -1,7 +1,11 @@
 """Two ranks that share a card, or Triton's interpreter where there is none."""
 
+import os
+import subprocess
+import sys
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -70,3 +74,10 @@ def test_a_step_can_start_before_its_tokens_are_read(ranks, logprobs):
     assert tuple(one.token for one in wait()) == tokens
     expected = np.array([reference.logits(weights, [5, token])[-1] for token in tokens])
     assert reference.divergence(expected, backend.logits()).max() < 1e-4
+
+
+@pytest.mark.slow
+def test_a_ranks_kernels_build_for_a_card_and_keep_their_loads():
+    command, environment = [sys.executable, "-m", "tests.parallel.offline"], {"TRITON_INTERPRET": "0"}
+    names = subprocess.check_output(command, env=os.environ | environment, cwd=Path(__file__).parents[2])
+    assert {b"own_tokens", b"warm"} <= set(names.split())

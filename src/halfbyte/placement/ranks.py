@@ -3,10 +3,10 @@
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from itertools import chain
+from typing import Literal
 
 from halfbyte.backends.parallel.footprint import card_bytes
-from halfbyte.backends.parallel.shares import Division, Rule, Share, share_of
+from halfbyte.backends.parallel.shares import Division, Share, share_of
 from halfbyte.errors import DeviceError, HalfbyteError, InputError
 from halfbyte.model.step import Capacity
 from halfbyte.model.weights import Weights
@@ -182,7 +182,8 @@ def _may_spread(weights: Weights, options: Options) -> bool:
     return options.fit and options.expert_cache is None and _keeps_experts_on_cards(weights, options)
 
 
-def _spreads(cards: int) -> Iterator[tuple[int, Rule]]:
+def _spreads(cards: int) -> Iterator[tuple[int, Literal["tensor", "layer"]]]:
     """Equal shares are the fastest. Whole layers can follow cards of unequal size."""
     counts = range(2, cards + 1)
-    return chain(((n, "tensor") for n in counts if n.bit_count() == 1), ((n, "layer") for n in counts))
+    yield from ((count, "tensor") for count in counts if count.bit_count() == 1)
+    yield from ((count, "layer") for count in counts)

@@ -8,7 +8,7 @@ from halfbyte.backends.gpu.kernels.vendor import wait
 
 @triton.jit(do_not_specialize=["first", "count"])
 def own_tokens(
-    step: tuple,
+    step: tl.tuple,
     picked: tl.tensor,
     owned: tl.tensor,
     first: int,

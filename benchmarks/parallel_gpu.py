@@ -1,0 +1,206 @@
+"""All that one card can show of several. It needs no model file, and ends within 40 seconds.
+
+    python -m benchmarks.parallel_gpu [PART ...]
+
+    tensor, expert, layer   two ranks share the card; their logits against the float64 model
+    nccl                    an NCCL group of one, captured and replayed in the step; likewise
+    half                    rank 0's half of the 120b, timed alone, against the whole model
+
+The parts run at once, each in a process of its own. Times are the best of many, so they are those of
+a moment when the card had nothing else to do.
+"""
+
+import argparse
+import os
+import signal
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+
+PARTS = "tensor", "expert", "layer", "nccl", "half"
+
+
+def compile_little(*sizes: tuple[int, int, int]) -> None:
+    """Compile ahead only what these steps need."""
+    from halfbyte.backends.gpu.backend import GpuBackend, step_size
+
+    GpuBackend._typical_sizes = lambda self: [step_size(*size) for size in sizes]
+
+
+def average_for_sum() -> None:
+    """NCCL skips a sum over one rank. It does launch a kernel for their average, which is the same."""
+    import torch.distributed as dist
+
+    from halfbyte.backends.parallel.link import Link
+
+    options = dist.AllreduceOptions()
+    options.reduceOp = dist.ReduceOp.AVG
+    Link.reduction = lambda link, values: lambda: link.begin(link.group.allreduce, [values], options)
+
+
+def small_model():
+    """Every rank calls this, so its settings reach them all."""
+    from halfbyte.formats.tensor import Form
+    from tests.parallel import rig
+
+    compile_little((100, 1, 8), (1, 1, 1))
+    return rig.with_small_halves(rig.source(replace(rig.GPT_OSS, sliding=(True, True)), Form.Q8, Form.MXFP4))
+
+
+def check(part: str) -> bool:
+    import torch
+
+    from benchmarks.parallel_gpu import small_model  # by a name that other processes can import
+    from halfbyte.backends.cpu.sampling import sample
+    from halfbyte.backends.interface import Draw
+    from halfbyte.backends.parallel.backend import ParallelBackend
+    from halfbyte.backends.parallel.meeting import start_here
+    from halfbyte.backends.parallel.rank import Order, Seat
+    from halfbyte.backends.parallel.shares import Division
+    from halfbyte.model.step import Capacity, Span
+    from tests import reference
+
+    ranks, nccl = (1, torch.cuda.is_available()) if part == "nccl" else (2, False)
+    meeting, weights = start_here(ranks), small_model()
+    if nccl:
+        average_for_sum()
+    division = Division("tensor" if part == "nccl" else part, (1,) * ranks)
+    order = Order(small_model, division, Capacity.sized(256, 128, 256, 1), (Seat(3, ""),) * ranks, nccl)
+    backend = ParallelBackend(weights, order, meeting)
+
+    rng, pages = np.random.default_rng(0), np.array([range(4)] * 2, np.int32)
+    tokens = rng.integers(weights.config.vocab_size, size=200).tolist()
+    backend.forward([Span(tokens, 0, 8, pages)])  # in two halves
+    rows, agreed = [backend.logits()], []
+    for step in range(8):
+        draw = Draw(0 if step else 7, 1.0, 0, 1.0, 0.0, rng.random(), logprobs=0 if step % 4 == 3 else None)
+        wait = backend.sample([draw])
+        backend.forward([Span([-1], len(tokens), 1, pages)])
+        tokens.append(wait()[0].token)
+        agreed.append(tokens[-1] == sample(rows[-1][-1], draw).token)
+        rows.append(backend.logits())
+    divergence = np.median(reference.divergence(reference.logits(weights, tokens)[192:], np.vstack(rows)))
+    graphs = len(backend.own.card._graphs)
+    print(f"{part}: median KL {divergence:.1e}, {sum(agreed)} of 8 draws right, {graphs} graphs", flush=True)
+    backend.close()
+    return divergence < 0.005 and all(agreed) and (graphs > 0 or not nccl)
+
+
+def large_model(on_card: bool):
+    """The 120b's shapes. Only time is measured, so all layers and all experts have the same values."""
+    from halfbyte.backends.gpu.resident import Resident
+    from halfbyte.formats.tensor import Form
+    from halfbyte.model.weights import Expert, Experts, Layer, Normed
+    from tests import reference
+
+    config = reference.GPT_OSS
+    if on_card:
+        config = replace(config, width=2880, heads=64, kv_heads=8, experts=128, expert_width=2880)
+        config = replace(config, vocab_size=201088, sliding=(True, False) * 18)
+    one = reference.random_weights(replace(config, experts=1, sliding=(False,), vocab_size=64))
+    first, rng = one.layers[0], np.random.default_rng(0)
+    table = reference.random_matrix(rng, Form.Q8, [config.vocab_size], config.width)
+    layers = (
+        Layer(
+            replace(first.attention, layer=index),
+            Normed(first.router.norm, reference.random_matrix(rng, Form.F32, [config.experts], config.width)),
+            Experts(index, first.experts.each * config.experts),
+        )
+        for index in range(config.layers)
+    )
+    load = Resident.load
+
+    def load_one_expert(resident, threads, progress):
+        slabs = resident.slabs
+        first, *others = (item for item in slabs if isinstance(item, Expert))
+        resident.slabs = {
+            item: slabs[item] for item in slabs if not isinstance(item, Expert) or item is first
+        }
+        load(resident, threads, progress)
+        for item in others:
+            slabs[item].copy_(slabs[first])
+        resident.slabs = slabs
+
+    Resident.load = load_one_expert
+    return replace(
+        one, config=config, embedding=replace(table), layers=tuple(layers), head=Normed(one.head.norm, table)
+    )
+
+
+def half() -> bool:
+    import torch
+
+    from benchmarks.gpu_steps import Case, fill_cache
+    from halfbyte.backends.gpu.backend import GpuBackend
+    from halfbyte.backends.parallel.card_link import StagedLink, card_link
+    from halfbyte.backends.parallel.gpu import GpuRank
+    from halfbyte.backends.parallel.meeting import start_here
+    from halfbyte.backends.parallel.shares import Division, share_of
+    from halfbyte.model.step import Capacity
+    from halfbyte.progress import silent
+
+    on_card, meeting = torch.cuda.is_available(), start_here(1)
+    weights, link = large_model(on_card), card_link(meeting) if on_card else StagedLink(meeting.link("work"))
+    meeting.tidy()
+    average_for_sum()
+    compile_little((1, 1, 1))
+
+    def milliseconds(backend) -> float:
+        fill_cache(backend)
+        backend.card._graphs.clear()
+        steps, rounds = (16, 12) if on_card else (1, 1)
+        return 1e3 * min(Case(depth=128).run(backend, steps) for _ in range(rounds))
+
+    context = weights.config.context_length if on_card else 256
+    capacity = Capacity.sized(context, 128, context // 16, 32)
+    rank = GpuRank(share_of(weights, Division("tensor", (1, 1)), 0), link, capacity, 8, silent)
+    halved, peak = milliseconds(rank), torch.cuda.max_memory_reserved()
+    print(
+        f"half: {halved:.3f} ms a step, in {peak / 2**30:.1f} GiB besides the driver's and NCCL's", flush=True
+    )
+    rank.ops.link = None
+    print(f"half: {milliseconds(rank):.3f} ms with no NCCL kernel in the layers", flush=True)
+    rank.ops._arrive = lambda matrix: None
+    print(f"half: {milliseconds(rank):.3f} ms with no fetching ahead either", flush=True)
+    rank.close()
+
+    distinct = share_of(weights, Division("tensor", (1,)), 0).weights  # gives each matrix its own memory
+    whole = milliseconds(GpuBackend(distinct, Capacity.sized(256, 128, 64, 1), 8))
+    print(f"half: the whole model takes {whole:.3f} ms, so the half takes {halved / whole:.0%}", flush=True)
+    return True
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("parts", nargs="*", default=PARTS, metavar="PART")
+    parser.add_argument("--seconds", type=float, default=40, help="Stop whatever has not ended by then.")
+    parser.add_argument("--inside", choices=PARTS, help=argparse.SUPPRESS)
+    args = parser.parse_args()
+    if args.inside:
+        passed = (half if args.inside == "half" else partial(check, args.inside))()
+        os._exit(0 if passed else 1)
+
+    deadline, command = time.monotonic() + args.seconds, [sys.executable, "-m", __spec__.name, "--inside"]
+    environment = os.environ | {"OMP_NUM_THREADS": "1"}
+    processes = {
+        part: subprocess.Popen([*command, part], env=environment, process_group=0) for part in args.parts
+    }
+    try:
+        for process in processes.values():
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(max(0, deadline - time.monotonic()))
+    finally:
+        for part, process in processes.items():
+            print(f"{part}:", {None: "OUT OF TIME", 0: "ok"}.get(process.poll(), "FAILED"))
+            if process.poll() is None:
+                os.killpg(process.pid, signal.SIGKILL)
+    return int(any(process.wait() for process in processes.values()))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
