@@ -46,7 +46,7 @@ def in_a_moved_lm_studio(home):
 
 def in_ollama(home, name="registry.ollama.ai/library/gpt-oss/20b"):
     layers = [
-        {"mediaType": "application/vnd.ollama.image.params"},
+        {"mediaType": "application/vnd.ollama.image.params", "digest": "sha256:ab"},
         {"mediaType": MODEL_LAYER, "digest": "sha256:aa"},
     ]
     put_json(home / ".ollama/models/manifests" / name, {"layers": layers})
@@ -95,6 +95,16 @@ def test_a_fine_tune_never_stands_in_for_a_short_name(home):
     assert find_model("someone/gpt-oss:20b") == blob
     with pytest.raises(ModelError, match="not on this computer"):
         find_model("gpt-oss:20b", download=False)
+
+
+def test_a_substitute_or_a_dropped_modelfile_is_mentioned(home, caplog):
+    in_hub_cache(home)
+    find_model("gpt-oss:20b")
+    assert not caplog.text
+    in_ollama(home, "registry.ollama.ai/library/gpt-oss/120b")
+    in_ollama(home, "registry.ollama.ai/library/mine/latest")
+    assert find_model("gpt-oss:120b") == find_model("mine")
+    assert "from Ollama for gpt-oss:120b" in caplog.text and "only the weights of mine" in caplog.text
 
 
 def test_tags_choose_among_a_repositorys_files(home):

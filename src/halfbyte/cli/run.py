@@ -138,6 +138,7 @@ def _responder(model: str, options: Options, keepalive: str | None, verbose: boo
             if servers.chosen():
                 raise InputError(f"the server at {url}, which HALFBYTE_HOST names, has no model {model}")
 
+    progress("Starting", 0, 1)
     from halfbyte import runtime
     from halfbyte.api import Model
 

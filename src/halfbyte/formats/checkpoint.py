@@ -37,6 +37,8 @@ class Checkpoint:
         if self.format == "gguf":
             shard = SHARD_NAME.fullmatch(path.name)
             return shard[1] if shard else path.name.removesuffix(".gguf")
+        if path.name == "original":
+            path = path.parent
         if path.parent.name == "snapshots":
             return path.parents[1].name.removeprefix("models--").replace("--", "/")
         return path.resolve().name

@@ -1,5 +1,6 @@
 """From a model's name to its files: a copy on this computer if there is one, or else a download."""
 
+import logging
 import os
 import re
 from dataclasses import dataclass
@@ -11,6 +12,8 @@ from halfbyte.formats.checkpoint import Checkpoint, open_checkpoint
 from halfbyte.formats.names import SHORT_NAMES, Reference, preference, tag_of
 from halfbyte.formats.stores import Copy, copies
 from halfbyte.progress import Progress, silent
+
+log = logging.getLogger("halfbyte")
 
 _PATH = re.compile(r"^[./\\~]|^[A-Za-z]:[/\\]|\.(gguf|safetensors)$", re.IGNORECASE)
 
@@ -43,6 +46,8 @@ def find_model(
         raise ModelError(f"there is no file or folder {name}")
     reference = Reference.parse(name, hf_file)
     if copy := _best_copy(reference, copies()):
+        if download:  # otherwise the caller is only looking
+            _explain(name, reference, copy)
         return copy.path
     if reference.repository and (offline or not download):
         raise ModelError(f"{name} is not on this computer; download it with `halfbyte pull {name}`")
@@ -116,6 +121,14 @@ def _best_copy(reference: Reference, found: list[Copy]) -> Copy | None:
         ]:
             return min(usable, key=lambda copy: preference(copy.file))
     return None
+
+
+def _explain(name: str, reference: Reference, copy: Copy) -> None:
+    """Say so when a copy may answer differently from what the name leads one to expect."""
+    if reference.repository and copy.origin.lower() != reference.repository.lower():
+        log.warning("Using %r from %s for %s.", f"{copy.origin} {copy.file}".strip(), copy.store, name)
+    elif copy.customised:
+        log.warning("Using only the weights of %s: Ollama's system prompt and settings are not read.", name)
 
 
 def _download(name: str, reference: Reference, progress: Progress) -> Path:

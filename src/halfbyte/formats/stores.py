@@ -26,6 +26,7 @@ class Copy:
     origin: str  # a hub repository, or Ollama's name and tag
     file: str  # the GGUF's name within that repository; "" for safetensors and Ollama's own models
     path: Path
+    customised: bool = False  # Ollama has a system prompt or sampling settings for it
 
 
 def copies() -> list[Copy]:
@@ -106,36 +107,30 @@ def _lm_studio() -> Iterator[Copy]:
 def _ollama() -> Iterator[Copy]:
     usual = [Path.home() / ".ollama" / "models", Path("/usr/share/ollama/.ollama/models")]
     for root in [chosen] if (chosen := _variable("OLLAMA_MODELS")) else usual:
-        found: dict[str, Copy] = {}
+        found: dict[tuple[str, str], Copy] = {}
         for manifest in _glob(root, "manifests/*/*/*/*") + _glob(root, "manifests-v2/*/*/*/*"):
             host, owner, model, tag = manifest.parts[-4:]
-            name = f"{model}:{tag}" if owner == "library" else f"{owner}/{model}:{tag}"
+            origin, file = f"{owner}/{model}".removeprefix("library/"), tag
+            if host not in ("hf.co", "huggingface.co"):
+                origin, file = f"{origin}:{tag}", ""
             with contextlib.suppress(*_UNREADABLE):
-                if blob := _ollama_weights(root, File(manifest).json()):
-                    from_hub = host in ("hf.co", "huggingface.co")
-                    found[name] = Copy(
-                        "Ollama", *((f"{owner}/{model}", tag) if from_hub else (name, "")), blob
-                    )
+                layers = _ollama_layers(root, File(manifest).json())
+                if "adapter" not in layers:  # with one, the blob is not the model that the name stands for
+                    customised = not layers.keys().isdisjoint({"system", "messages", "params"})
+                    found[origin, file] = Copy("Ollama", origin, file, layers["model"], customised)
         yield from found.values()
 
 
-def _ollama_weights(root: Path, manifest: dict[str, Any]) -> Path | None:
-    """The blob of weights in a manifest, or in the first usable one of a list of manifests."""
+def _ollama_layers(root: Path, manifest: dict[str, Any]) -> dict[str, Path]:
+    """The blobs of a manifest by kind, or of the first in a list of manifests whose GGUF is here."""
 
     def blob(entry: dict[str, Any]) -> Path:
         return root / "blobs" / re.sub(r"\W", "-", entry["digest"])
 
     for child in manifest.get("manifests") or [manifest]:
         with contextlib.suppress(*_UNREADABLE):
-            layers = child["layers"] if "layers" in child else File(blob(child)).json()["layers"]
-            kinds = {
-                layer["mediaType"].removeprefix("application/vnd.ollama.image."): layer for layer in layers
-            }
-            # With an adapter on top, the blob is not the model that the name stands for.
-            if (
-                child.get("format", "gguf") == "gguf"
-                and "adapter" not in kinds
-                and blob(kinds["model"]).is_file()
-            ):
-                return blob(kinds["model"])
-    return None
+            listed = child["layers"] if "layers" in child else File(blob(child)).json()["layers"]
+            layers = {layer["mediaType"].rpartition(".")[2]: blob(layer) for layer in listed}
+            if child.get("format", "gguf") == "gguf" and layers["model"].is_file():
+                return layers
+    return {}
