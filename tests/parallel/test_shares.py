@@ -71,7 +71,9 @@ def test_layers_follow_the_proportions_and_end_on_rank_0():
     ("rule", "ranks", "what"), [("tensor", 6, "width"), ("expert", 9, "experts"), ("layer", 4, "layers")]
 )
 def test_too_many_ranks_are_refused(rule, ranks, what):
-    with pytest.raises(InputError, match=f"{what} can be split among {ranks - 1} ranks at most"):
+    with pytest.raises(
+        InputError, match=f"{what} of this model can be split among {ranks - 1} ranks at most"
+    ):
         share_of(reference.random_weights(GPT_OSS), Division(rule, (1,) * ranks), 0)
 
 

@@ -28,13 +28,16 @@ def command(model: str, options: Options, output: str) -> None:
     """
     from halfbyte.placement.estimate import card_hit_rate, decode_speed
     from halfbyte.placement.hardware import assume_hardware
-    from halfbyte.placement.planner import make_plan
+    from halfbyte.placement.ranks import RanksPlan
+    from halfbyte.ranks import plan_model
     from halfbyte.runtime import open_model
 
     _, weights = open_model(model, options, download=False)
-    plan = make_plan(weights, assume_hardware(options), options)
+    plan = plan_model(weights, assume_hardware(options), options)
     speeds, sources = _bandwidths(plan)
     speed, hits = decode_speed(weights, plan, speeds), card_hit_rate(weights, plan)
+    if isinstance(plan, RanksPlan):
+        speed = plan.decode_speed(weights, speeds)
     if output == "json":
         bandwidths = {
             name: {"bytes_per_second": getattr(speeds, name), "source": sources[name]} for name in sources

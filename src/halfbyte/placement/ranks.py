@@ -13,6 +13,7 @@ from halfbyte.model.weights import Weights
 from halfbyte.options import Options
 from halfbyte.placement import wishes
 from halfbyte.placement.cards import Card
+from halfbyte.placement.estimate import Bandwidths, decode_speed
 from halfbyte.placement.hardware import Hardware
 from halfbyte.placement.memory import Memory
 from halfbyte.placement.plan import Part, Plan
@@ -20,6 +21,7 @@ from halfbyte.placement.planner import CPU_STEPS, GPU_STEPS, Planner, make_plan
 from halfbyte.sizes import MIB
 
 _PYTORCH_FOR_GLOO = 250 * MIB
+_SUM_SECONDS = {"cpu": 100e-6, "gpu": 20e-6}  # measured over loopback; assumed for cards
 _SPLIT = {"tensor": "heads and experts' width", "expert": "heads and whole experts", "layer": "layers"}
 
 
@@ -45,6 +47,15 @@ class RanksPlan(Plan):
         for rank, plan in enumerate(self.ranks):
             lines.append(f"Rank {rank}: {plan.summary()[0]}")
         return [*lines, *super().summary()[1:]]
+
+    def decode_speed(self, weights: Weights, speeds: Bandwidths) -> float:
+        """Tokens a second, if every rank has these bandwidths and an even part of each token's work."""
+        if self.division.rule == "layer":
+            return decode_speed(weights, self, speeds)
+        gain = sum(self.division.proportions) / max(self.division.proportions)
+        together = replace(speeds, ram=gain * speeds.ram, card=gain * speeds.card)
+        sums = (2 * weights.config.layers + 1) * _SUM_SECONDS[self.device]
+        return 1 / (1 / decode_speed(weights, self, together) + sums)
 
 
 def plan_here(weights: Weights, hardware: Hardware, options: Options) -> Plan:

@@ -74,7 +74,7 @@ def cut(count: int, unit: int, proportions: Sequence[float], what: str) -> tuple
     """Runs of whole units that cover `count`, as near to the proportions as leaves none empty."""
     units, ranks = -(-count // unit), len(proportions)
     if units < ranks:
-        raise InputError(f"this model's {what} can be split among {units} ranks at most, not {ranks}")
+        raise InputError(f"the {what} of this model can be split among {units} ranks at most, not {ranks}")
     bounds = [0]
     for rank, reached in enumerate(accumulate(proportions), 1):
         ideal = round(units * reached / sum(proportions))
@@ -90,7 +90,7 @@ def _heads(config: Config, division: Division, rank: int) -> tuple[range, range]
         return range(kv_heads.start * group, kv_heads.stop * group), kv_heads
     if division.ranks > config.heads:
         raise InputError(
-            f"this model's heads can be split among {config.heads} ranks at most, not {division.ranks}"
+            f"the heads of this model can be split among {config.heads} ranks at most, not {division.ranks}"
         )
     teams = cut(division.ranks, 1, [1] * config.kv_heads, "ranks")
     kv_head, team = next((index, team) for index, team in enumerate(teams) if rank in team)
