@@ -26,6 +26,7 @@ from halfbyte.options import Options
 from halfbyte.placement.bandwidth import card_bandwidths, ram_bandwidth
 from halfbyte.placement.estimate import Bandwidths, decode_speed
 from halfbyte.placement.hardware import Hardware, find_hardware
+from halfbyte.placement.host import default_threads
 from halfbyte.placement.planner import make_plan
 from halfbyte.progress import silent
 from halfbyte.runtime import Runtime, open_model
@@ -44,10 +45,10 @@ SETTINGS = {
 
 
 @cache
-def loaded(weights: Weights, layers: tuple[int, ...], threads: int) -> Store:
+def loaded(weights: Weights, layers: tuple[int, ...]) -> Store:
     """Loading 61 GB takes longer than all the timing, so settings share it."""
     store = Store(weights, layers, None, np.zeros((weights.config.layers, weights.config.experts), np.int64))
-    store.load(threads, silent)
+    store.load(default_threads()[0], silent)
     store.load = lambda *_: None
     return store
 
@@ -55,7 +56,7 @@ def loaded(weights: Weights, layers: tuple[int, ...], threads: int) -> Store:
 def start(weights: Weights, hardware: Hardware, settings: dict) -> Runtime:
     plan = make_plan(weights, hardware, Options(**settings))
     assert plan.split and not plan.split.ram_slots, plan.summary()
-    store = loaded(weights, plan.split.layers, plan.threads)
+    store = loaded(weights, plan.split.layers)
     with mock.patch("halfbyte.backends.hybrid.backend.Store", return_value=store):
         backend = HybridBackend(weights, plan.capacity, plan.threads, plan.split)
     return Runtime(None, weights, plan, Engine(backend, speculate=False))
@@ -66,9 +67,9 @@ def report(running: Runtime, speeds: Bandwidths, ceiling: float) -> None:
     print(*plan.summary(), running.engine.backend.rates, sep="\n")
     for tokens in PROMPTS:
         if tokens < plan.ctx_size:
-            print(f"  pp{tokens}: {bench.measure(Test(tokens, 0, 0), 1, True)['avg_ts']:,.0f} tokens/s")
+            print(f"  pp{tokens}: {bench.measure(Test(tokens, 0, 0), 2, True)['avg_ts']:,.0f} tokens/s")
     bench.measure(Test(0, 64, 0), 1, False)
-    result = bench.measure(Test(0, 64, 0), 2, False)
+    result = bench.measure(Test(0, 64, 0), 3, False)
     speed, hits = result["avg_ts"], result.get("expert_cache_hit_rate", 0)
     used = (
         sum(weights.layers[n].experts.each[0].nbytes for n in plan.split.layers) * weights.config.experts_used

@@ -12,7 +12,7 @@ import pytest
 
 from halfbyte.backends.gpu.footprint import token_buffers
 from halfbyte.backends.hybrid import backend as hybrid
-from halfbyte.backends.hybrid import ops
+from halfbyte.backends.hybrid import ops, serving
 from halfbyte.backends.hybrid.costs import Rates
 from halfbyte.backends.hybrid.footprint import Split, loans
 from halfbyte.backends.hybrid.policy import Policy, Tuning
@@ -118,6 +118,15 @@ def test_loans_lie_beyond_all_that_their_steps_write():
         assert loan.offset % 256 == 0 and loan.safe_tokens >= 256
 
 
+def test_steps_can_queue_behind_one_another(start):
+    weights, expected = model(CONFIG, Form.F16, Form.F16)
+    backend, count = start(weights, Split((0, 1, 2), cache_slots=12)), 4 + 60 * rig.HAS_CARD
+    for at in range(count):
+        backend.forward([rig.span(backend, 0, IDS[0, at:][:1], at)])
+    assert reference.divergence(expected[0][count - 1 : count], backend.logits()).max() < 1e-3
+    assert backend.statistics()["expert_cache_picks"] == count * 3 * CONFIG.experts_used
+
+
 def step(backend, start=0):
     backend.forward([rig.span(backend, 0, IDS[0, start:][:1], start)])
     return backend.sample([Draw(0, 0.0, 0, 1.0, 0.0, 0.0)])()[0].token
@@ -129,9 +138,9 @@ def test_the_card_gives_up_on_a_stalled_cpu(start, monkeypatch):
     serve = backend.mailbox.serve
 
     def late(*arguments):
-        while not backend.mailbox.flags[hybrid.FAILED]:
+        while not backend.mailbox.flags[serving.FAILED]:
             time.sleep(0.01)
-        serve(*arguments)
+        return serve(*arguments)
 
     monkeypatch.setattr(backend.mailbox, "serve", late)
     for _ in range(2):
@@ -140,7 +149,7 @@ def test_the_card_gives_up_on_a_stalled_cpu(start, monkeypatch):
 
 
 def test_the_cpu_gives_up_on_a_stalled_card(start, monkeypatch):
-    monkeypatch.setattr(hybrid, "PATIENCE", 1)
+    monkeypatch.setattr(serving, "PATIENCE", 1)
     backend = start(model()[0], Split((0, 1, 2)))
     monkeypatch.setattr(backend.card, "replay", lambda *arguments: None)
     with pytest.raises(DeviceError, match="the GPU did not answer"):

@@ -60,17 +60,17 @@ def test_the_least_picked_expert_makes_room():
 
 def test_the_link_takes_a_lone_tokens_misses_only_where_ram_has_bandwidth_to_spare():
     desktop, server = Rates(60e9, 1e12, 25e9, 61e9), Rates(100e9, 1e12, 50e9, 150e9)
-    assert [desktop.cpu_share(np.ones(n)) for n in range(5)] == [0, 1, 2, 3, 4]
-    assert [server.cpu_share(np.ones(n)) for n in range(5)] == [0, 1, 2, 2, 3]
+    assert [desktop.link_share(n) for n in range(5)] == [0, 0, 0, 0, 0]
+    assert [server.link_share(n) for n in range(5)] == [0, 0, 0, 1, 1]
 
 
 @settings(max_examples=40, deadline=None, derandomize=True)
 @given(st.lists(st.integers(1, 300), min_size=1, max_size=7), st.floats(0.1, 3))
-def test_no_other_way_to_share_experts_out_is_much_faster(tokens, link):
+def test_no_other_way_to_share_experts_out_is_faster(tokens, link):
     rates, tokens = Rates(1, 15, link, 1 + link), np.sort(tokens)
 
     def seconds(on_cpu):
         return max(rates.seconds(tokens[on_cpu], 1)[-1], np.count_nonzero(~on_cpu) / link)
 
     best = min(seconds(np.array(choice)) for choice in itertools.product([False, True], repeat=len(tokens)))
-    assert seconds(np.arange(len(tokens)) < rates.cpu_share(tokens)) <= 1.051 * best
+    assert seconds(np.arange(len(tokens)) < rates.seconds(tokens).argmin()) <= 1.001 * best

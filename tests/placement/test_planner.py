@@ -125,12 +125,12 @@ def test_the_120b_on_a_small_card():
     made = plan("120b", 80, gpu_memory="6GiB", ctx_size=32768)
     assert 6 * GIB - 13 * MIB < made.gpu_bytes <= 6 * GIB  # no margin comes off --gpu-memory
     assert made.split.layers == tuple(range(36)) and not made.split.ram_slots
-    assert made.capacity.tokens == 16384 and made.cached_experts > 140
+    assert made.capacity.tokens == 16384 and made.cached_experts > 130
 
 
 def test_cmoe_has_no_cache_and_says_what_one_would_gain():
     made = plan("120b", 24, cpu_moe=True, n_cpu_moe=3, ctx_size=4096)
-    assert made.gpu_bytes <= 3e9 and not made.cached_experts and len(made.split.layers) == 36
+    assert made.gpu_bytes <= 3 * GIB and not made.cached_experts and len(made.split.layers) == 36
     (advice,) = made.notes
     size = advice.split("--expert-cache ")[1].split()[0]
     assert plan("120b", 24, cpu_moe=True, ctx_size=4096, expert_cache=size).cached_experts > 1000

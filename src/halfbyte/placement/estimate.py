@@ -18,7 +18,8 @@ _SHARES = (0, 0.039, 0.063, 0.094, 0.13, 0.188, 0.25, 0.388, 0.625, 1)
 _HIT_RATES = (0, 0.28, 0.38, 0.47, 0.55, 0.66, 0.75, 0.86, 0.94, 1)
 
 LAYER_SECONDS = 25e-6  # a card's kernels take about this long to start and end, for each layer
-HAND_OFF_SECONDS = 40e-6
+HAND_OFF_SECONDS = 70e-6
+COPIES = 0.03  # into the card's cache for each pick; each reads RAM as a miss does
 
 
 @dataclass(frozen=True)
@@ -61,13 +62,13 @@ def decode_speed(weights: Weights, plan: Plan, speeds: Bandwidths, hits: float |
         if not (plan.card and split and number in split.layers):
             seconds += used * size / near
             continue
+        seconds += COPIES * used * size / speeds.ram if plan.cached_experts else 0
         for misses in range(used + 1):
             chance = math.comb(used, misses) * (1 - hits) ** misses * hits ** (used - misses)
             far = HAND_OFF_SECONDS + rates.seconds(np.ones(misses), size).min()
             seconds += chance * max((used - misses) * size / near, far)
     if split and split.ram_slots:
         missed = 1 - hit_rate(split.ram_slots + plan.cached_experts, len(split.layers) * config.experts)
-        seconds += (
-            missed * used * sum(weights.layers[n].experts.each[0].nbytes for n in split.layers) / speeds.disk
-        )
+        picked = used * sum(weights.layers[number].experts.each[0].nbytes for number in split.layers)
+        seconds += missed * picked / speeds.disk
     return 1 / seconds

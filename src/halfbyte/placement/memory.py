@@ -14,7 +14,8 @@ from halfbyte.sizes import MIB
 
 PROGRAM = 450 * MIB  # Python, the compiled kernels and the tokenizer
 PYTORCH = 1200 * MIB  # in RAM, with the driver and the buffer that weights are loaded through
-KERNELS = 64 * MIB  # on the card: their code, the captured steps, and small tensors
+KERNELS = 96 * MIB  # on the card: their code, the captured steps, and small tensors
+PAGE_TABLES = 8 / 4096  # on the card, for each byte of RAM that it can read
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,7 @@ class Memory:
     def _with_card(self, card: Card, capacity: Capacity, split: Split | None) -> list[Part]:
         config, away = self.weights.config, split.layers if split else ()
         resident = [size for layer, size in enumerate(self._experts) if layer not in away]
+        pinned = self._embedding + sum(self._experts) - sum(resident)
         parts = [
             Part("attention, routers and head", "gpu", self._dense, "every token reads them all"),
             Part("experts", "gpu", sum(resident), f"of {len(resident)} layers"),
@@ -48,7 +50,7 @@ class Memory:
             Part(
                 "scratch", "gpu", scratch_bytes(config, capacity), f"for chunks of {capacity.tokens:,} tokens"
             ),
-            Part("driver and kernels", "gpu", card.driver_bytes + KERNELS),
+            Part("driver and kernels", "gpu", card.driver_bytes + KERNELS + int(pinned * PAGE_TABLES)),
             Part("embedding", "ram", self._embedding, "a token reads one row"),
             Part("program", "ram", PROGRAM + PYTORCH),
         ]

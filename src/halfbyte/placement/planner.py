@@ -153,7 +153,7 @@ class Planner:
         return plan.fits and (self.card is not None or plan.ram_bytes <= self.ram_to_grow)
 
     def _plan(self, ctx_size: int, steps: Steps, split: Split | None) -> Plan:
-        options, hardware = self.options, self.hardware
+        options = self.options
         # A chunk of half the context reads any prompt in two, in half the scratch memory.
         tokens = options.ubatch_size or min(steps.tokens, max(ctx_size // 2, LEAN.tokens))
         tokens = min(tokens, options.batch_size or tokens, ctx_size)
@@ -161,11 +161,18 @@ class Planner:
             ctx_size, self.config.window, tokens, options.parallel or steps.sequences, steps.snapshots
         )
         capacity = replace(sized, key_type=options.cache_type_k, value_type=options.cache_type_v)
-        threads = (
-            (options.threads, "as asked") if options.threads else (hardware.threads, hardware.threads_reason)
-        )
         parts = self.memory.parts(capacity, split)
-        return Plan(self.card, capacity, *threads, parts, self.gpu_budget, self.ram_budget, split)
+        return Plan(
+            self.card, capacity, *self._threads(split), parts, self.gpu_budget, self.ram_budget, split
+        )
+
+    def _threads(self, split: Split | None) -> tuple[int, str]:
+        threads, reason = self.hardware.threads, self.hardware.threads_reason
+        if self.options.threads:
+            return self.options.threads, "as asked"
+        if self.card and split and threads > 8:  # fewer than these already read all that RAM can give
+            return threads - 1, f"{reason}, less one that drives the card"
+        return threads, reason
 
     def remarks(self, plan: Plan) -> Iterator[str]:
         options, whole = self.options, self.config.context_length

@@ -3,7 +3,6 @@
 import contextlib
 import warnings
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor, wait
 
 import numpy as np
 import torch
@@ -14,9 +13,10 @@ from halfbyte.backends.gpu.tiles import FEW_TOKENS
 from halfbyte.backends.hybrid.cache import Cache
 from halfbyte.backends.hybrid.costs import Rates
 from halfbyte.backends.hybrid.footprint import CPU_TOKENS, Split
-from halfbyte.backends.hybrid.mailbox import ANSWERED, FAILED, POSTED, Mailbox
+from halfbyte.backends.hybrid.mailbox import Mailbox
 from halfbyte.backends.hybrid.measuring import measure_rates
 from halfbyte.backends.hybrid.ops import HybridOps
+from halfbyte.backends.hybrid.serving import Server
 from halfbyte.backends.hybrid.store import Store
 from halfbyte.backends.hybrid.streaming import Stream
 from halfbyte.backends.interface import Draw, Sampled
@@ -24,8 +24,6 @@ from halfbyte.errors import DeviceError
 from halfbyte.model.step import Capacity, Span
 from halfbyte.model.weights import Weights
 from halfbyte.progress import Progress, silent
-
-PATIENCE = 60  # seconds for one layer: then the CPU gives the card up
 
 
 class HybridBackend(GpuBackend):
@@ -35,14 +33,10 @@ class HybridBackend(GpuBackend):
         self, weights: Weights, capacity: Capacity, threads: int, split: Split, progress: Progress = silent
     ) -> None:
         config, self._split = weights.config, split
-        self.store = Store(
-            weights, split.layers, split.ram_slots, np.zeros((config.layers, config.experts), np.int64)
-        )
+        addresses = np.zeros((config.layers, config.experts), np.int64)
+        self.store = Store(weights, split.layers, split.ram_slots, addresses)
         self.mailbox = Mailbox(weights, self.store, min(capacity.tokens, CPU_TOKENS), threads, progress)
-        # The CPU's side has a thread of its own, so that it answers whatever the launching thread waits for.
-        self._server = ThreadPoolExecutor(1)
-        self._serving: Future[None] | None = None
-        self._tokens, self._failure = 0, ""
+        self._server, self._tokens = Server(self.mailbox.flags), 0
         super().__init__(weights, capacity, threads, progress, absent=split.layers)
         try:
             self.store.load(threads, progress)
@@ -57,7 +51,9 @@ class HybridBackend(GpuBackend):
         self.cache = Cache(
             self.card, self.config, self.capacity.tokens, self.scratch, self.store, self._split
         )
-        return HybridOps(self.card, self.resident, self.scratch, self.store, self.mailbox, self.cache)
+        return HybridOps(
+            self.card, self.resident, self.scratch, self.store, self.mailbox, self._server, self.cache
+        )
 
     def _pin_experts(self) -> bool:
         try:
@@ -74,48 +70,52 @@ class HybridBackend(GpuBackend):
 
     def use(self, rates: Rates) -> None:
         """Share the work out by these rates from now on."""
-        self.rates = rates
+        self.rates, self.ops.stream = rates, Stream(self.cache, self.store, rates)
         if self._pinned and self.store.whole:
-            shares = [
-                misses - rates.cpu_share(np.ones(misses)) for misses in range(self.config.experts_used + 1)
-            ]
+            shares = [rates.link_share(misses) for misses in range(self.config.experts_used + 1)]
             self.card.send(np.array(shares, np.int32), self.ops.link_shares)
 
     def forward(self, spans: Sequence[Span]) -> None:
-        self._finish()
         self._tokens = sum(len(span.tokens) for span in spans)
+        # A short step may queue behind the last one, unless that can change which experts RAM holds.
+        behind = self._tokens <= FEW_TOKENS and self.store.whole
+        self._server.finish(self._server.started - behind)
         super().forward(spans)
 
     def run(self, size: Size) -> None:
+        earlier = self._server.started
         try:
             if size.tokens <= FEW_TOKENS:
                 self.cache.improve()
-                self._serving = self._server.submit(self.mailbox.serve, self._tokens, self.cache.table != 0)
-            else:
-                self.ops.stream = Stream(self.cache, self.store, self.rates, size.tokens)
+                tokens, cached = self._tokens, self.cache.table != 0
+                self._server.start(
+                    lambda: self.mailbox.serve(tokens, cached),
+                    then=lambda counts: self.cache.observe(counts, tokens, cached),
+                )
+            elif self.ops.stream:
+                self.ops.stream.begin(size.tokens)
             super().run(size)
-        except BaseException:
-            self._abandon()
+        except BaseException:  # such as Ctrl-C: bring both sides back in step
+            self._server.abandon(earlier, self.card.synchronize)
+            self.ops.turn.zero_()
+            self.cache.clear()
             raise
-        finally:
-            self.ops.stream = None
 
     def sample(self, draws: Sequence[Draw]) -> Callable[[], list[Sampled]]:
-        drawn, serving = super().sample(draws), self._serving
+        drawn, step = super().sample(draws), self._server.started
 
         def checked() -> list[Sampled]:
-            if self._serving is serving:
-                self._finish()
+            self._server.finish(step)
             sampled = drawn()
-            self._check()
+            self._server.check()
             return sampled
 
         return checked
 
     def logits(self) -> np.ndarray:
-        self._finish()
+        self._server.finish()
         logits = super().logits()
-        self._check()
+        self._server.check()
         return logits
 
     def statistics(self) -> dict[str, float]:
@@ -128,45 +128,9 @@ class HybridBackend(GpuBackend):
         }
         return {**(counts if cache.slots else {}), **self.store.statistics()}
 
-    def _finish(self) -> None:
-        """Wait for the CPU's side of the latest step, as long as it makes progress."""
-        if serving := self._serving:
-            flags, still, answered = self.mailbox.flags, 0, -1
-            # Seconds are counted one by one, so that time spent suspended does not count.
-            while not wait([serving], timeout=1).done:
-                still, answered = still + 1 if flags[ANSWERED] == answered else 1, flags[ANSWERED]
-                if still >= PATIENCE and not flags[FAILED]:
-                    side = "GPU" if flags[POSTED] == answered else "CPU"
-                    self._failure, flags[FAILED] = f"the {side} did not answer for {PATIENCE} s", 1
-                self._check()
-            self._serving = None
-            if error := serving.exception():
-                self._failure = f"the CPU's share of a step failed ({error})"
-            self.cache.observe(self.mailbox.counts, self._tokens)
-        self._check()
-
-    def _check(self) -> None:
-        """A failed step leaves wrong keys and values in the cache, so the failure is for good."""
-        if self.mailbox.flags[FAILED]:
-            cause = self._failure or "the GPU gave up waiting for the CPU, which was stalled or suspended"
-            raise DeviceError(f"{cause}; load the model again")
-
-    def _abandon(self) -> None:
-        """Bring both sides back in step after one that was cut short, as by Ctrl-C."""
-        flags, failed = self.mailbox.flags, self.mailbox.flags[FAILED]
-        flags[FAILED] = 1
-        if self._serving:
-            wait([self._serving])
-        self.card.synchronize()
-        self.ops.turn.zero_()
-        self.cache.clear()
-        self._serving, flags[:] = None, 0
-        flags[FAILED] = failed
-
     def close(self) -> None:
         if "mailbox" in vars(self):
-            self.mailbox.flags[FAILED] = 1
-            self._server.shutdown()
+            self._server.close()
             self.mailbox.workers.close()
             vars(self).pop("cache", None)
             super().close()

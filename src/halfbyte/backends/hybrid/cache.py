@@ -1,4 +1,4 @@
-"""The card's cache of experts. Copies into it run behind the steps, which never wait for them."""
+"""The card's cache of experts. Copies into it run beside one step, and serve the next."""
 
 import numpy as np
 import torch
@@ -6,7 +6,7 @@ import torch
 from halfbyte.backends.gpu.card import Card
 from halfbyte.backends.gpu.scratch import Scratch
 from halfbyte.backends.hybrid.footprint import LEAST_RING, Split, loans
-from halfbyte.backends.hybrid.link import Link, Mark, reached, wait_for
+from halfbyte.backends.hybrid.link import Link, Mark, wait_for
 from halfbyte.backends.hybrid.policy import NONE, Policy
 from halfbyte.backends.hybrid.store import Store
 from halfbyte.model.config import Config
@@ -43,16 +43,17 @@ class Cache:
         self.improve(len(self.slots))
         wait_for(self._arrival)
 
-    def observe(self, counts: np.ndarray, tokens: int) -> None:
-        """Take note of a short step's picks, [layers, experts]."""
+    def observe(self, counts: np.ndarray, tokens: int, cached: np.ndarray) -> None:
+        """Take note of a short step's picks, [layers, experts], and of which were `cached` for it."""
         self.picks += int(counts.sum())
-        self.hits += int(counts[self.table != 0].sum())
+        self.hits += int(counts[cached].sum())
         self.policy.observe(counts.ravel(), tokens)
 
     def improve(self, most: int = MOST_COPIES) -> None:
         """Between two steps: list the experts that have arrived, and send for better ones."""
-        if not self.slots or not reached(self._arrival):
+        if not self.slots:
             return
+        self.link.hold_kernels(until=self._arrival)
         moves = self.policy.improve(most, self._store.addresses.ravel() != 0)
         self._arriving = [expert for expert, _ in moves]
         self._publish()

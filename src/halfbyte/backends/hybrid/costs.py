@@ -14,20 +14,19 @@ class Rates:
     link: float  # by the card
     both: float  # by the two at once, for they share the RAM
 
-    def seconds(self, tokens: np.ndarray, expert_bytes: int) -> np.ndarray:
+    def seconds(self, tokens: np.ndarray, expert_bytes: int = 1) -> np.ndarray:
         """Item i is the time taken if the CPU runs the first i experts and the card fetches the others.
 
-        `tokens` holds each expert's number of tokens.
+        `tokens` holds each expert's number of tokens, in rising order.
         """
         each = np.hypot(1 / self.cpu, (tokens - 1) / self.arithmetic)
         cpu = np.concatenate([[0], np.cumsum(each)])
         link = np.arange(len(tokens), -1, -1) / self.link
-        seconds = np.maximum(cpu, link)
-        seconds[1:-1] = np.maximum(seconds[1:-1], len(tokens) / self.both)
-        return seconds * expert_bytes
+        crowding = max((self.cpu + self.link) / self.both, 1)  # slows each while both are at work
+        return (crowding * np.minimum(cpu, link) + abs(cpu - link)) * expert_bytes
 
-    def cpu_share(self, tokens: np.ndarray) -> int:
-        """How many experts the CPU should run, given in order of rising `tokens`."""
-        seconds = self.seconds(tokens, 1)
+    def link_share(self, misses: int) -> int:
+        """How many of one token's misses the card should read from RAM."""
+        seconds = self.seconds(np.ones(misses))[::-1]
         # Where it makes little difference, leave the link free to fill the cache.
-        return int(np.flatnonzero(seconds <= 1.05 * seconds.min())[-1])
+        return int(np.argmax(seconds <= 1.05 * seconds.min()))

@@ -59,7 +59,7 @@ class Mailbox:
         self.flags = system.allocate(8 * FLAGS).view(np.int64)
         self.inputs, self.gates = floats(tokens, config.width), floats(tokens, config.experts_used)
         self.chosen = floats(tokens, config.experts_used).view(np.int32)
-        self.counts = np.zeros((config.layers, config.experts), np.int32)  # of the latest step's picks
+        self._counts = np.zeros((config.layers, config.experts), np.int32)  # of the latest step's picks
         self._tokens, self._mine = np.zeros(1, np.int32), np.zeros(config.experts, np.int64)
         self.workers = Workers(threads)
 
@@ -74,7 +74,7 @@ class Mailbox:
                 receive,
                 ONCE,
                 *(self.flags, self.workers.stop, system.yield_function(), self._tokens, config.experts_used),
-                *(self.chosen, self.counts[layer], store.addresses[layer], self._mine),
+                *(self.chosen, self._counts[layer], store.addresses[layer], self._mine),
             )
             first = len(table)
             self.results = products.experts(routed, weights.layers[layer].experts, self._mine).values
@@ -82,24 +82,27 @@ class Mailbox:
             table.add(answer, ONCE, self.flags)
         table.link(progress)
 
-    def serve(self, tokens: int, cached: np.ndarray) -> None:
-        """Answer the card through one step. `cached` is bool [layers, experts]: what the card holds."""
-        rows, self._tokens[0] = self._table.rows, tokens
-        self.counts[:] = 0
+    def serve(self, tokens: int, cached: np.ndarray) -> np.ndarray:
+        """Answer the card through one step, and count its picks. `cached` marks the experts that it holds."""
+        self._tokens[0], self._counts[:] = tokens, 0
         try:
             if self._store.whole:
-                self.workers.run(rows)
-                return
-            # Reading from the disk takes so long that Python between the layers does not matter.
-            for layer, part in self._rows.items():
-                if self.workers.run(rows[part.start - 1 : part.start]):
-                    return
-                self._store.fetch(layer, self.counts[layer] * ~cached[layer], tokens)
-                self._mine[:] = self._store.addresses[layer] * ~cached[layer]
-                self.workers.run(rows[part.start : part.stop + 1])
+                self.workers.run(self._table.rows)
+            else:
+                self._serve_from_disk(tokens, cached)
         except BaseException:
             self.flags[FAILED] = 1
             raise
+        return self._counts.copy()
+
+    def _serve_from_disk(self, tokens: int, cached: np.ndarray) -> None:
+        """Reading takes so long that Python between the layers does not matter."""
+        for layer, part in self._rows.items():
+            if self.workers.run(self._table.rows[part.start - 1 : part.start]):
+                return
+            self._store.fetch(layer, self._counts[layer] * ~cached[layer], tokens)
+            self._mine[:] = self._store.addresses[layer] * ~cached[layer]
+            self.workers.run(self._table.rows[part.start : part.stop + 1])
 
     def compute(self, layer: int, tokens: int, addresses: np.ndarray) -> None:
         """Run some of a layer's experts on what the caller has put in `inputs`, `chosen` and `gates`."""

@@ -15,8 +15,9 @@ from halfbyte.backends.hybrid import kernels
 from halfbyte.backends.hybrid.cache import Cache
 from halfbyte.backends.hybrid.link import wait_for
 from halfbyte.backends.hybrid.mailbox import Mailbox
+from halfbyte.backends.hybrid.serving import Server
 from halfbyte.backends.hybrid.store import Store
-from halfbyte.backends.hybrid.streaming import GROUPS, Stream
+from halfbyte.backends.hybrid.streaming import PARTS, Group, Stream
 from halfbyte.model.weights import Experts, Normed
 
 POLLS = 30_000_000  # of about a microsecond: then the card gives the CPU up
@@ -24,13 +25,21 @@ ROW = Tile(warps=4)
 
 
 class HybridOps(GpuOps):
-    stream: Stream | None = None  # the back end sets one for each long step
+    stream: Stream | None = None  # None while the kernels are only being compiled
 
     def __init__(
-        self, card: Card, resident: Resident, scratch: Scratch, store: Store, mailbox: Mailbox, cache: Cache
+        self,
+        card: Card,
+        resident: Resident,
+        scratch: Scratch,
+        store: Store,
+        mailbox: Mailbox,
+        server: Server,
+        cache: Cache,
     ) -> None:
         super().__init__(card, resident, scratch)
-        self._store, self._mailbox, self._cache, config = store, mailbox, cache, self.config
+        self._store, self._mailbox, self._server, self._cache = store, mailbox, server, cache
+        config = self.config
         self._inputs, self._picks, self._gates, self._results, self._flags = map(
             card.pin, (mailbox.inputs, mailbox.chosen, mailbox.gates, mailbox.results, mailbox.flags)
         )
@@ -40,7 +49,7 @@ class HybridOps(GpuOps):
         self.link_shares = card.send(np.zeros(config.experts_used + 1, np.int32))
         self.offsets = card.send(np.zeros_like(store.addresses))
         # A long step's tables: all that the card runs, and then each group. Short steps use the first.
-        shape = 1 + GROUPS + config.experts, config.experts
+        shape = 1 + PARTS + config.experts, config.experts
         self._host_tables = card.pin(system.allocate(8 * shape[0] * shape[1]).view(np.int64).reshape(shape))
         self._tables = card.send(np.zeros(shape, np.int64))
         self._rows = card.pin(system.allocate(8 * len(mailbox.inputs)).view(np.int64))
@@ -97,22 +106,30 @@ class HybridOps(GpuOps):
         self._gather(len(rows))
         gathered = self._cache.link.mark()
 
-        tables = self._host_tables.numpy()[: 1 + len(groups)]
-        tables[0], tables[1:] = cached, 0
-        for table, group in zip(tables[1:], groups, strict=True):
-            table[group.experts] = [slot.data_ptr() for slot in group.slots[: len(group.experts)]]
-            tables[0] |= table
-        self._pull(len(tables))
-        for index in stream.arrivals(layer, groups):
-            self.products(routed, experts, self._tables[1 + index], len(groups[index].experts))
-        if later := [number for number in self._store.layers if number > layer]:
-            stream.send_ahead(later[0])
-
-        if len(rows):
+        def cpu_share() -> None:
             mailbox.chosen[: len(rows)], mailbox.gates[: len(rows)] = chosen[rows], gates[rows]
             wait_for(gathered)
             mailbox.compute(layer, len(rows), addresses)
+
+        if len(rows):
+            self._server.start(cpu_share)
+        self._card_share(stream, routed, experts, groups)
+        if len(rows):
+            self._server.finish()
+            stream.learn()
             self._scatter(len(rows))
+
+    def _card_share(self, stream: Stream, routed: Routed, experts: Experts, groups: list[Group]) -> None:
+        tables = self._host_tables.numpy()[: 1 + len(groups)]
+        tables[0], tables[1:] = self._cache.table[experts.layer], 0
+        for table, group in zip(tables[1:], groups, strict=True):
+            table[group.experts] = [slot.data_ptr() for slot in stream.slots(group)]
+            tables[0] |= table
+        self._pull(len(tables))
+        for index in stream.arrivals(experts.layer, groups):
+            self.products(routed, experts, self._tables[1 + index], len(groups[index].experts))
+        if later := [number for number in self._store.layers if number > experts.layer]:
+            stream.send_ahead(later[0])
 
     def _compile_streaming(self, routed: Routed, experts: Experts) -> None:
         self.sort(routed)
