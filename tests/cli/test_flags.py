@@ -107,7 +107,7 @@ def test_an_unneeded_flag_is_accepted_but_not_in_silence(capsys):
         ("a -ctx 4", "no flag -ctx"),
         ("a --ctx-sise 4", "did you mean --ctx-size"),
         ("a -c", "-c needs a value"),
-        ("a --reasoning-effort extreme", "extreme"),
+        ("a --reasoning-effort extreme", "'extreme' is not one of"),
         ("a -m b", "name one model"),
         ("", "name a model"),
         ("""a --chat-template-kwargs '{"builtin_tools": []}'""", "only reasoning_effort"),

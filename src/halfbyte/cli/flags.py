@@ -48,7 +48,7 @@ class Flag(NamedTuple):
 
 
 def _layers(text: str) -> int | str:
-    return text if text in ("auto", "all") else int(text)
+    return int(text) if re.fullmatch(r"-?[0-9]{1,9}", text) else text
 
 
 def _device(text: str) -> str:
@@ -118,7 +118,8 @@ _SAMPLING = (
     Flag("-s --seed N", int, "Makes sampling repeatable."),
 )
 
-_EFFORT = Switch("low", "medium", "high", "max", "none", "auto", "default")
+_LEVELS = ("low", "medium", "high", "max", "none", "auto", "default")
+_EFFORT = Switch(*_LEVELS, never_bare=("--reasoning-effort",))
 _REASONING = (
     Flag("--reasoning-effort --think -rea --reasoning LEVEL", _EFFORT, "off, low, medium (default) or high."),
     Flag("--reasoning-budget N", click.IntRange(-1), "The most tokens to reason for. Default: no limit."),

@@ -19,8 +19,8 @@ class Switch(click.ParamType):
 
     name = "switch"
 
-    def __init__(self, *others: str) -> None:
-        self.others = others
+    def __init__(self, *others: str, never_bare: tuple[str, ...] = ()) -> None:
+        self.others, self.never_bare = others, never_bare
         self.words = dict.fromkeys(("on", "1", "true", "enabled"), "on")
         self.words |= dict.fromkeys(("off", "0", "false", "disabled"), "off")
         self.words |= {word: word for word in others} | ({"-1": "auto"} if "auto" in others else {})
@@ -56,7 +56,8 @@ class Command(click.Command):
             if flag in own:
                 if value is not None and own[flag].is_flag:
                     raise click.UsageError(f"{flag} takes no value.")
-                if value is None and isinstance(switch := own[flag].type, Switch):
+                switch = own[flag].type
+                if value is None and isinstance(switch, Switch) and flag not in switch.never_bare:
                     follows = args and args[0].lower().split(",")[0] in switch.words
                     value = args.popleft() if follows else "on"
                 elif value is None and not own[flag].is_flag:

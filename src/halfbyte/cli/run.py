@@ -81,7 +81,7 @@ def _prompt(file: BinaryIO | None, typed: str) -> str | None:
     """None means a chat."""
     if file is None and sys.stdin is not None and not sys.stdin.isatty():
         file = sys.stdin.buffer
-    elif file is None and not typed:
+    elif file is None and sys.stdin is not None and not typed:
         return None
     if not (text := "\n\n".join(filter(None, [_read(file) if file else "", typed]))).strip():
         raise InputError("the prompt is empty: give one after the model or on stdin")

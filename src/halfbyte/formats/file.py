@@ -25,7 +25,7 @@ class File:
         self.path = path
         try:
             if not path.is_file():
-                raise ModelError(f"{path} is missing")
+                raise ModelError(f"{path} is {'not a regular file' if path.exists() else 'missing'}")
             handle = path.open("rb", buffering=0)
         except OSError as error:
             raise ModelError(f"cannot read {path}: {error.strerror}") from None
