@@ -42,6 +42,11 @@ def test_every_instruction_reaches_the_prompt_in_its_place(prompt):
         assert text.endswith("<|start|>developer<|message|>S4<|end|><|start|>assistant")
 
 
+def test_the_identity_can_be_replaced(prompt):
+    text = prompt(ChatForm, messages=[user("Hi")], chat_template_kwargs={"model_identity": "You are Ada."})
+    assert text.startswith("<|start|>system<|message|>You are Ada.\nKnowledge cutoff")
+
+
 def test_claude_codes_billing_line_stays_out(prompt):
     system = [{"type": "text", "text": text} for text in ("x-anthropic-billing-header: cch=1;", "Be brief.")]
     plain = prompt(MessagesForm, system="Be brief.", messages=[user("Hi")])

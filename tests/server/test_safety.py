@@ -12,7 +12,7 @@ from halfbyte.progress import silent
 from halfbyte.server import service
 from halfbyte.server.memory import Store
 from halfbyte.server.refusal import Refusal
-from halfbyte.server.settings import MAX_BODY, Settings
+from halfbyte.server.settings import MAX_BODY, MAX_VALUES, Settings
 from tests.server.clients import CITY, WEATHER
 from tests.server.running import serving, user
 
@@ -65,6 +65,7 @@ def test_limits_on_size_and_nesting(toy):
     assert toy.http.post("/v1/messages", content=b" " * (MAX_BODY + 1)).status_code == 413
     assert toy.http.post("/api/chat", content=iter([b" " * MAX_BODY, b" "])).status_code == 413
     assert toy.http.post("/v1/responses", content=b"[" * 100_000).status_code == 400
+    assert toy.http.post("/v1/completions", json={"prompt": [0] * (MAX_VALUES + 1)}).status_code == 413
     schema = {}
     for _ in range(95):
         schema = {"type": "object", "properties": {"a": schema}}

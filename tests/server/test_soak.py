@@ -83,9 +83,7 @@ def test_memory_stays_flat_through_2000_requests(toy_gguf):
             requests += soak(server, range(410 * quarter, 410 * (quarter + 1)))
             sizes.append([process.memory_info().rss >> 20 for process in processes])
         cancelled = server.metric("halfbyte:requests_cancelled_total")
-    print(
-        f"{requests} requests, {cancelled:.0f} cancelled; MiB of server and engine after each quarter: {sizes}"
-    )
+    print(f"{requests} requests, {cancelled:.0f} cancelled; MiB of each process by quarter: {sizes}")
     assert requests >= 2000
     assert cancelled >= requests / 12
     assert sum(sizes[-1]) - sum(sizes[0]) < 24

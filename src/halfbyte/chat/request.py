@@ -67,6 +67,7 @@ class Request:
     tool_choice: Literal["auto", "none", "required"] = "auto"
     allowed_tools: Sequence[str] | None = None  # narrows the choice, and leaves the prompt as it is
     parallel_calls: bool = True
+    identity: str | None = None  # replaces the first line of gpt-oss's system message
     effort: Effort | None = None  # None is medium
     reasoning_budget: int | None = None  # tokens, after which the model must answer
     schema: Schema | None = None  # binds the answer, and leaves reasoning free
@@ -96,6 +97,8 @@ class Request:
     def _check_tools(self) -> None:
         if len(self.tools) > MAX_TOOLS:
             raise InputError(f"there are {len(self.tools)} tools, and the limit is {MAX_TOOLS}")
+        if any(len(message.tool_calls) > MAX_TOOLS for message in self.messages):
+            raise InputError(f"the limit is {MAX_TOOLS} calls in one message")
         names: set[str] = set()
         for tool in self.tools:
             if not 0 < len(tool.name.strip()) <= 256 or not tool.name.isprintable():

@@ -41,6 +41,8 @@ class Chat:
             raise ContextError(len(prompt.tokens), self.ctx_size)
         for token in (min(prompt.tokens), max(prompt.tokens), *request.sampling.logit_bias):
             self.tokenizer.piece(token)
+        if request.callable_tools:
+            _ = self.steps.grammars  # slow the first time, so not left for the middle of an answer
         script = form.script(request)
         job = Job(
             prompt.tokens,

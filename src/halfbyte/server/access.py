@@ -39,7 +39,7 @@ class Access:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers = Headers(scope=scope)
         host, origin = headers.get("host", "").lower(), headers.get("origin")
-        if not self._knows(host):
+        if host and not self._knows(host):  # a browser always sends one
             refusal = Refusal(403, f"the Host {host[:200]!r} is not allowed; list it with --allow-host")
         elif origin is not None and not self._trusts(origin.lower(), host):
             refusal = Refusal(403, f"the Origin {origin[:200]!r} is not allowed; list it with --cors-origins")

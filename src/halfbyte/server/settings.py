@@ -9,6 +9,7 @@ from halfbyte.engine.job import Sampling
 from halfbyte.options import Options
 
 MAX_BODY = 32 << 20
+MAX_VALUES = 1 << 20  # in a body, or tokens to spell out: each costs far more memory than its text
 MAX_IN_FLIGHT = 512
 MAX_CHOICES = 128
 STORED_RESPONSES, REMEMBERED_CALLS = 1024, 4096

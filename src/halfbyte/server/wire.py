@@ -1,7 +1,7 @@
 """What the server and an engine's process say to each other, over that process's stdin and stdout.
 
 The server first sends the model's path and options, and then (id, order). The engine sends lists of
-(id, item), one list for each step. An item is an event, the answer to an order, or an exception.
+(id, item). An item is an event, the answer to an order, or an exception.
 """
 
 import pickle

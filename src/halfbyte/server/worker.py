@@ -19,7 +19,7 @@ from typing import Any
 
 from halfbyte import runtime
 from halfbyte.api import Model
-from halfbyte.chat import Reading, Request
+from halfbyte.chat import Reading, Reasoning, Request, Text
 from halfbyte.chat.turn import Turn
 from halfbyte.engine.job import Job
 from halfbyte.errors import DeviceError, HalfbyteError
@@ -32,6 +32,7 @@ log = logging.getLogger("halfbyte")
 Start = Callable[[Path, Options, Progress], runtime.Runtime]
 Items = list[tuple[int, Any]]
 _REPORT_SECONDS = 0.5
+_FIRST_TOKENS = 6  # a header and the first words, which go out at once
 
 
 class Pipe:
@@ -53,6 +54,40 @@ class Pipe:
                 self._output.flush()
         except OSError:
             os._exit(0)  # the server is gone
+
+
+class Outbox:
+    """Gathers a few steps' text into one message.
+
+    Each message wakes the server and then a client. If the engine's threads fill every core, one of them
+    stands still meanwhile and the rest wait for it, which was measured at a millisecond a message.
+    """
+
+    def __init__(self, pipe: Pipe, running: runtime.Runtime) -> None:
+        self._pipe, self._running = pipe, running
+        plan = running.plan
+        crowded = (plan.split or not plan.card) and plan.threads >= (os.cpu_count() or 1)
+        self._interval = 0.125 if crowded else 0.02
+        self._items: Items = []
+        self._sent = self._added = self._reported = 0.0
+
+    def add(self, items: Items, urgent: bool = False) -> None:
+        now, engine = time.monotonic(), self._running.engine
+        next_step_ends, self._added = now + (now - self._added), now
+        self._items += items
+        urgent = urgent or not engine.busy or not all(_can_wait(item) for _, item in items)
+        if not urgent and next_step_ends < self._sent + self._interval:
+            return
+        if urgent or now - self._reported > _REPORT_SECONDS:
+            self._items.insert(0, (wire.NEWS, wire.Load(*engine.load(), self._running.statistics())))
+            self._reported = now
+        if self._items:
+            self._pipe.send(self._items)
+            self._items, self._sent = [], now
+
+
+def _can_wait(item: object) -> bool:
+    return isinstance(item, Reasoning | Text) and item.position > _FIRST_TOKENS
 
 
 class Worker:
@@ -106,23 +141,14 @@ class Worker:
                 self._pipe.send([(number, chat.render(request).tokens)])
 
     def _step_until_closed(self, running: runtime.Runtime) -> None:
-        engine, reported = running.engine, 0.0
+        engine, outbox = running.engine, Outbox(self._pipe, running)
         while True:
-            items: Items = []
-            while not self._inbox.empty() or not (engine.busy or items):
-                if (order := self._inbox.get()) is None:
-                    return
-                items += self._admit(running, *order)
-                reported = 0.0
-                if not engine.busy:
-                    break
-            if engine.busy:
-                items += self._step(running)
-            if not engine.busy or time.monotonic() - reported > _REPORT_SECONDS:
-                items.insert(0, (wire.NEWS, wire.Load(*engine.load(), running.statistics())))
-                reported = time.monotonic()
-            if items:
-                self._pipe.send(items)
+            if engine.busy and self._inbox.empty():
+                outbox.add(self._step(running))
+            elif order := self._inbox.get():
+                outbox.add(self._admit(running, *order), urgent=True)
+            else:
+                return
 
     def _admit(self, running: runtime.Runtime, number: int, turn: Turn | None) -> Items:
         if turn is None:

@@ -81,9 +81,9 @@ def _is_answer(message: Message) -> bool:
 
 def _system(request: Request, today: datetime.date) -> str:
     level = "low" if request.effort == "off" else request.effort or "medium"
+    identity = request.identity or "You are ChatGPT, a large language model trained by OpenAI."
     return (
-        "You are ChatGPT, a large language model trained by OpenAI.\n"
-        f"Knowledge cutoff: 2024-06\nCurrent date: {today:%Y-%m-%d}\n\nReasoning: {level}\n\n"
+        f"{identity}\nKnowledge cutoff: 2024-06\nCurrent date: {today:%Y-%m-%d}\n\nReasoning: {level}\n\n"
         "# Valid channels: analysis, commentary, final. Channel must be included for every message."
     ) + ("\nCalls to these tools must go to the commentary channel: 'functions'." if request.tools else "")
 

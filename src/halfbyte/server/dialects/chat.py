@@ -25,6 +25,8 @@ class _Reasoning(Form):
 class _TemplateArguments(Form):
     reasoning_effort: str | None = None
     enable_thinking: bool | None = None
+    model_identity: str | None = None
+    builtin_tools: list[Any] = []
 
 
 class ChatForm(ChoicesForm):
@@ -41,9 +43,9 @@ class ChatForm(ChoicesForm):
     top_logprobs: int = 0
 
     def chat(self, defaults: Sampling) -> Request:
-        if self.functions:
-            raise InputError("functions is not supported: use tools")
         template, reasoning = self.chat_template_kwargs, self.reasoning
+        if self.functions or template.builtin_tools:
+            raise InputError("functions and builtin_tools are not supported: use tools")
         switches = (template.enable_thinking, reasoning.enabled)
         efforts = (*switches, self.reasoning_effort, reasoning.effort, template.reasoning_effort, self.think)
         budget = {} if reasoning.max_tokens is None else {"reasoning_budget": reasoning.max_tokens}
@@ -53,6 +55,7 @@ class ChatForm(ChoicesForm):
             messages=[message.message() for message in self.messages],
             tools=[tool.tool() for tool in self.tools],
             parallel_calls=self.parallel_tool_calls,
+            identity=template.model_identity,
             effort=next(filter(None, map(read_effort, efforts)), None),
             **read_tool_choice(self.tool_choice) | self.structure() | budget,
         )

@@ -20,7 +20,7 @@ from halfbyte.errors import InputError
 from halfbyte.server.refusal import Refusal
 from halfbyte.server.reply import Answer, Writer
 from halfbyte.server.service import Service, Target
-from halfbyte.server.settings import MAX_BODY
+from halfbyte.server.settings import MAX_BODY, MAX_VALUES
 
 log = logging.getLogger("halfbyte")
 
@@ -52,6 +52,8 @@ async def body_of(http: Http) -> Any:
         data += chunk
         if len(data) > MAX_BODY:
             raise too_large
+    if len(data) > MAX_VALUES and sum(map(data.count, b"[{,")) > MAX_VALUES:
+        raise Refusal(413, f"the request has more than {MAX_VALUES} commas and opening brackets")
     try:
         return pydantic_core.from_json(data, allow_inf_nan=False)
     except ValueError:

@@ -18,8 +18,10 @@ from halfbyte.server.dialects.choices import progress_json, replies_of
 from halfbyte.server.dialects.common import answer, body_of, logprob_json, service_of, timings_json
 from halfbyte.server.dialects.completions import PromptForm
 from halfbyte.server.dialects.models import NameForm, status_of
+from halfbyte.server.refusal import Refusal
 from halfbyte.server.reply import Writer, json_response, sse
 from halfbyte.server.service import Service
+from halfbyte.server.settings import MAX_VALUES
 
 
 class _CompletionForm(PromptForm):
@@ -95,6 +97,8 @@ async def tokenize(http: Http) -> Response:
     form, service = _TokenizeForm.read(await body_of(http)), service_of(http)
     target = await service.target(form.model)
     tokens = await service.ask(target, wire.Encode(form.content, form.parse_special))
+    if len(tokens) > MAX_VALUES:
+        raise Refusal(413, f"the text has {len(tokens)} tokens, and the limit is {MAX_VALUES}")
     if form.with_pieces:
         pieces = await service.ask(target, wire.Spell(tokens))
         tokens = [{"id": token, "piece": _piece(piece)} for token, piece in zip(tokens, pieces, strict=True)]

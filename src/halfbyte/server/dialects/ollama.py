@@ -4,13 +4,14 @@ import asyncio
 import json
 import time
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, Literal
 
 from starlette.requests import Request as Http
 from starlette.responses import Response
 from starlette.routing import Route
 
-from halfbyte.chat import Done, Event, Message, Reading, Reasoning, Reply, Text, ToolCall
+from halfbyte.chat import Done, Event, Message, Reading, Reasoning, Reply, Request, Text, ToolCall
 from halfbyte.chat.dicts import Form, MessageForm, ToolForm
 from halfbyte.chat.events import Logprob
 from halfbyte.chat.request import Schema, read_effort
@@ -33,6 +34,12 @@ class _Form(Form):
     top_logprobs: int = 0
     # Options of loading, such as num_ctx, are among the unknown fields: no request reloads a model.
     options: SamplingForm = SamplingForm.model_construct()
+    num_predict: int | None = None  # where Open WebUI can put it
+
+    def limited(self, request: Request) -> Request:
+        """To Ollama, a limit of 0 is none."""
+        limit = request.max_tokens or self.num_predict or -1
+        return replace(request, max_tokens=None if limit < 0 else limit)
 
     def instructed(self, messages: list[Message]) -> list[Message]:
         return [Message("system", self.system), *messages] if self.system else messages
@@ -139,7 +146,7 @@ async def _respond(http: Http, form: _Form, **fields: Any) -> Response:
             schema={"type": "object"} if form.format == "json" else form.format or None,
             **fields,
         )
-        return answer(http, target, [request], writer, form.stream)
+        return answer(http, target, [form.limited(request)], writer, form.stream)
     if keep_alive != 0:
         async with service.pool.use(target.entry, keep_alive):
             pass
