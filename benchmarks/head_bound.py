@@ -40,9 +40,7 @@ def main(path: str) -> None:
         upper, lower = exact - error + bound, exact - error - bound
         greedy = np.median((upper >= lower.max(1, keepdims=True)).sum(1))
         sampling = np.median(np.exp(log_total(upper) - log_total(exact)))
-        print(
-            f"{bits} bits: bound {np.median(bound):.1f}; rows rescored: greedy {greedy:.0f}, sampling {sampling:.3g}"
-        )
+        print(f"{bits} bits: bound {np.median(bound):.1f}, greedy {greedy:.0f}, sampling {sampling:.3g}")
 
 
 if __name__ == "__main__":

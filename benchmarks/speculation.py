@@ -17,7 +17,7 @@ LICENCE = " ".join(
     (Path(__file__).parent.parent / "LICENSE").read_text().split("4. Redistribution.")[1].split()[:220]
 )
 TASKS = {
-    "edit a file": "Rename the function to `from_hsv` and print the whole code again, otherwise unchanged.\n\n"
+    "edit a file": "Rename the function to `from_hsv` and print the code again, otherwise unchanged.\n\n"
     f"```python\n{inspect.getsource(colorsys.hsv_to_rgb)}```",
     "edit another": "Rename `prefix` to `lead` in this code. Print all of it.\n\n"
     f"```python\n{inspect.getsource(textwrap.indent)}```",

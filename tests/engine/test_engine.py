@@ -1,5 +1,6 @@
 import random
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -31,6 +32,22 @@ def run(engine, prompt, max_tokens=5, **fields):
     return [u.sampled.token for u in updates if u.sampled], updates[-1]
 
 
+class Hints:
+    """Forbids nothing, and names a few of the coming tokens, now and then with a wrong one."""
+
+    def __init__(self, tokens, rng):
+        self.left, self.rng = tokens, rng
+
+    def mask(self):
+        return None
+
+    def advance(self, token):
+        self.left.pop(0)
+
+    def forced(self):
+        return self.left[: self.rng.choice([0, 0, 2, 40])] + [0] * self.rng.choice([0, 0, 1])
+
+
 @pytest.mark.parametrize("runs_ahead", [False, True])
 @pytest.mark.parametrize("window", [0, 128, 50])
 @pytest.mark.parametrize("seed", range(6))
@@ -54,6 +71,7 @@ def test_any_mix_of_jobs_gives_each_its_own_text(seed, window, runs_ahead):
             job = Job(prompt, sampling, rng.choice([0, 1, 20, 150]), boundaries=[len(prompt) // 2])
             job.stop_tokens = frozenset([3] if rng.random() < 0.2 else [])
             texts.append(prompt + alone(job, backend))
+            job.constraint = Hints(texts[-1][len(prompt) :], rng) if rng.random() < 0.4 else None
             outputs[job] = []
             engine.submit(job)
         if outputs and rng.random() < 0.02:
@@ -64,7 +82,7 @@ def test_any_mix_of_jobs_gives_each_its_own_text(seed, window, runs_ahead):
             outputs[update.job] += [update.sampled.token] if update.sampled else []
             if update.finish:
                 finished.add(update.job)
-                assert outputs[update.job] == alone(update.job, backend)
+                assert outputs[update.job] == alone(replace(update.job, constraint=None), backend)
     assert finished == set(outputs)
     while engine.scheduler.prefixes.evict():
         pass
@@ -161,10 +179,10 @@ class Script:
         return self.left
 
 
-def test_forced_tokens_go_in_as_one_step():
+def test_forced_tokens_go_in_with_the_prompt():
     engine = Engine(backend := Ledger(), speculate=False)
     assert run(engine, text(9), 8, constraint=Script(text(8, 1)))[0] == text(8, 1)
-    assert backend.steps == [[9], [7]]
+    assert backend.steps == [[9 + 7]]
 
 
 def test_a_failing_constraint_ends_only_its_own_job():

@@ -66,6 +66,7 @@ class Engine:
 
     def step(self) -> list[Update]:
         """Run one step over the jobs that fit."""
+        self.scheduler.admit()
         self._draft()
         started = time.perf_counter()
         batch = self.scheduler.next_batch()
@@ -142,27 +143,29 @@ class Engine:
         return array.astype(np.int32)
 
     def _draft(self) -> None:
-        """Give each decoding sequence the tokens to check along with its own."""
+        """Give each sequence the tokens to check along with its own."""
         self._propose()
-        if self._sampling and any(sequence.draft for sequence in self.scheduler.running):
+        if any(sequence.draft and sequence.awaited is not None for sequence in self.scheduler.running):
             self._read_tokens()  # a draft has to follow on from the token that is still on the device
             self._propose()
 
     def _propose(self) -> None:
-        running, capacity = self.scheduler.running, self.backend.capacity
-        spare, tokens = capacity.outputs - capacity.sequences * bool(self.scheduler.waiting), len(running)
+        running = self.scheduler.running
+        spare, tokens = self.backend.capacity.outputs, len(running)
         speculation = self.speculation if len(running) <= MOST_SEQUENCES else None
         for sequence in list(running):
             sequence.draft = []
             room = min(spare - tokens, sequence.limit - sequence.length - 1)
-            if sequence.pending != 1 or room < 1:
+            if room < 1:
                 continue
             try:
                 draft = sequence.job.constraint.forced()[:room] if sequence.job.constraint else []
             except Exception as error:
                 self._fail(sequence, error)
                 continue
-            sequence.draft = draft or (speculation.draft(sequence, tokens - 1, room) if speculation else [])
+            if not draft and speculation and sequence.pending == 1:
+                draft = speculation.draft(sequence, tokens - 1, room)
+            sequence.draft = draft
             tokens += len(sequence.draft)
 
     def _advance(self, batch: Batch) -> dict[Sequence, int]:

@@ -30,7 +30,6 @@ class Scheduler:
         self._full = False  # nothing more fits until a sequence leaves
 
     def next_batch(self) -> Batch:
-        self._admit()
         counts = self._share_tokens()
         batch: Batch = []
         for sequence in list(self.running):
@@ -73,7 +72,8 @@ class Scheduler:
         self.waiting.appendleft(sequence)
         self._full = bool(self.running)
 
-    def _admit(self) -> None:
+    def admit(self) -> None:
+        """Start the waiting sequences that fit, in order."""
         for sequence in list(self.waiting):
             if self._full or len(self.running) == self._capacity.sequences:
                 return
@@ -129,12 +129,13 @@ class Scheduler:
         room = self._capacity.tokens - sum(counts.values())
         if counts:  # smaller chunks, so that answers keep streaming
             room = min(room, max(PAGE, self._capacity.tokens // 8))
-        outputs = self._capacity.outputs - sum(counts.values()) - len(reading)
+        outputs = self._capacity.outputs - sum(1 + len(s.draft) for s in active)
         # Short prompts go first, but the oldest always moves.
         kept = min(reading[0].pending, room // 4) if reading else 0
         for sequence in sorted(reading, key=lambda s: s.pending):
             kept = 0 if sequence is reading[0] else kept
-            counts[sequence] = min(sequence.pending, room - kept)
+            counts[sequence] = min(sequence.pending + len(sequence.draft), room - kept)
+            del sequence.draft[max(0, counts[sequence] - sequence.pending) :]
             if sequence.logits is not None:
                 counts[sequence], outputs = min(counts[sequence], outputs + 1), 0
             room -= counts[sequence]
