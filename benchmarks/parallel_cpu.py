@@ -31,7 +31,8 @@ def setups(ranks: int, threads: int) -> dict[str, dict[str, object]]:
 
 
 def measure(model: str, flags: dict[str, object], prompt: int, steps: int) -> list[str]:
-    running = runtime.start(model, Options(device="cpu", ctx_size=8192, speculate=False, **flags))
+    sizes = {"ctx_size": 4096, "parallel": 16, "ubatch_size": 1024}
+    running = runtime.start(model, Options(device="cpu", speculate=False, **sizes, **flags))
     engine, rng = running.engine, np.random.default_rng(0)
 
     def summing() -> float:
@@ -39,7 +40,7 @@ def measure(model: str, flags: dict[str, object], prompt: int, steps: int) -> li
 
     def submit(length: int, max_tokens: int | None) -> Job:
         tokens = rng.integers(0, running.weights.config.vocab_size, length).tolist()
-        engine.submit(job := Job(tokens, Sampling(seed=0), max_tokens, cache_prompt=False))
+        engine.submit(job := Job(tokens, Sampling(seed=tokens[0]), max_tokens, cache_prompt=False))
         return job
 
     def decode(streams: int, count: int) -> list[str]:
@@ -49,8 +50,9 @@ def measure(model: str, flags: dict[str, object], prompt: int, steps: int) -> li
         before, times = summing(), []
         for _ in range(count):
             began = time.perf_counter()
-            engine.step()
+            updates = engine.step()
             times.append(time.perf_counter() - began)
+            assert sum(bool(update.sampled) for update in updates) == streams
         for job in jobs:
             engine.cancel(job)
         return [f"{streams / statistics.median(times):.1f}", f"{(summing() - before) / sum(times):.0%}"]

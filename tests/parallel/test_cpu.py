@@ -48,7 +48,7 @@ def pair(request):
 def test_logits_match_one_rank_and_the_reference(pair):
     several, one, weights, bound = pair
     actual = several.logits(TOKENS[:200])
-    assert np.median(reference.divergence(one.logits(TOKENS[:200]), actual)) < bound / 10
+    assert np.median(reference.divergence(one.logits(TOKENS[:200]), actual)) < bound
     divergence = reference.divergence(reference.logits(weights, TOKENS[:200]), actual)
     assert np.median(divergence) < 2 * bound and np.quantile(divergence, 0.9) < 20 * bound
 

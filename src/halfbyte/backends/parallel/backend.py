@@ -1,5 +1,6 @@
 """The ranks as one back end. Only rank 0 has this, and an engine: it repeats each call to the others."""
 
+import atexit
 import signal
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -36,6 +37,7 @@ class ParallelBackend:
                 raise
         meeting.tidy()
         self.runs_ahead = self.own.runs_ahead
+        atexit.register(self.close)  # a thread that is inside gloo when Python ends would crash it
 
     def _connect(self) -> None:
         try:
@@ -84,17 +86,22 @@ class ParallelBackend:
         self._everywhere("copy_page", pool, source, target)
 
     def close(self) -> None:
-        if not self._watch.failure:
-            with suppress(LinkError):
-                self._link.post(("close",), self._link.others)
-        if hasattr(self, "own"):
-            self.own.close()  # first, since NCCL does not let go while a graph holds its kernels
-        self._watch.stop()
-        self._abandon()
-        # Nothing else refers to the process groups, so this closes their ports.
-        for name in ("own", "_link", "_watch"):
-            vars(self).pop(name, None)
-        self._links.clear()
+        atexit.unregister(self.close)
+        if not self._links:
+            return
+        try:
+            if not self._watch.failure:
+                with suppress(LinkError):
+                    self._link.post(("close",), self._link.others)
+            if hasattr(self, "own"):
+                self.own.close()  # first, since NCCL does not let go while a graph holds its kernels
+        finally:
+            self._watch.stop()
+            self._abandon()
+            # Nothing else refers to the process groups, so this closes their ports.
+            for name in ("own", "_link", "_watch"):
+                vars(self).pop(name, None)
+            self._links.clear()
 
     def _everywhere(self, method: str, *arguments: object) -> Any:
         with _uninterrupted(), system.on_cores(self.meeting.cores), self._timed(), self._together():

@@ -4,13 +4,15 @@ import hashlib
 import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 
-from halfbyte import __version__
+import torch
+
 from halfbyte.backends.interface import Backend
 from halfbyte.backends.parallel.link import HostLink, Link, LinkError
 from halfbyte.backends.parallel.meeting import Meeting
 from halfbyte.backends.parallel.shares import Division, share_of
-from halfbyte.backends.parallel.watch import Answering
+from halfbyte.backends.parallel.watch import GRACE, Answering
 from halfbyte.errors import HalfbyteError, ModelError
 from halfbyte.model.step import Capacity
 from halfbyte.model.weights import Weights
@@ -52,6 +54,7 @@ def load(
     from halfbyte.backends.parallel.gpu import GpuRank
 
     use_card(seat.card, meeting.rank)
+    host.gather(torch.zeros(1))  # nothing can interrupt NCCL's start, so all must have got this far
     links.append(card_link(meeting) if order.own_cards else StagedLink(host))
     return GpuRank(share, links[-1], order.capacity, seat.threads, progress)
 
@@ -80,8 +83,9 @@ def follow(meeting: Meeting, on_loss: Callable[[str], None], source: Source | No
         watch.wait()
         for each in links:
             each.abort()
-    except LinkError:
-        pass
+    except LinkError as error:
+        watch.wait(GRACE)
+        watch.failure = f"its link broke ({error})"
     except Exception as error:
         if not isinstance(error, HalfbyteError):
             traceback.print_exc()
@@ -90,8 +94,10 @@ def follow(meeting: Meeting, on_loss: Callable[[str], None], source: Source | No
 
 
 def fingerprint(weights: Weights) -> str:
-    """Ranks with different models would give wrong answers and no other sign."""
-    digest = hashlib.sha256(repr((__version__, weights.config, weights.nbytes)).encode())
+    """Ranks with different models, or different code here, would give wrong answers and no other sign."""
+    digest = hashlib.sha256(repr((weights.config, weights.nbytes)).encode())
+    for source in sorted(Path(__file__).parent.glob("*.py")):
+        digest.update(source.read_text().encode())
     for layer in weights.layers:
         for matrix in (layer.attention.out, layer.experts.each[0].down):
             digest.update(matrix.parts[0].read(0, 1).floats().tobytes())

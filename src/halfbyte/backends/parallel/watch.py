@@ -1,7 +1,7 @@
 """Notices a rank that has died, stalled or been cut off, wherever the others are waiting for it.
 
 Rank 0 calls the roll twice a second, on a link and threads of their own. A rank that has failed answers
-with the reason. One that only lost a link goes on answering, so the blame falls where it belongs.
+with the reason. One that only lost a link says nothing at first, so the blame falls where it belongs.
 
 Time is counted in ticks and not read from a clock, so that it stands still while a process is paused.
 """
@@ -13,6 +13,7 @@ from collections.abc import Callable
 from halfbyte.backends.parallel.link import HostLink, LinkError
 
 TICK = 0.5
+GRACE = 3.0  # after a link breaks, for the roll call to find a better reason
 SILENCE = 30.0  # seconds without an answer
 LONGEST_STEP = 600.0  # for a rank that answers but is stuck, as on a card that has hung
 
@@ -31,7 +32,7 @@ class RollCall:
 
     def explain(self, error: LinkError) -> str:
         """Why a link broke."""
-        self._over.wait(SILENCE + 2 * TICK)
+        self._over.wait(GRACE)
         return self.fail(f"the link between the ranks broke ({error})")
 
     def fail(self, reason: str) -> str:
@@ -82,9 +83,9 @@ class Answering:
         if remote:  # on one machine a death closes the connection, and silence may only be Ctrl-Z
             _started(self._count)
 
-    def wait(self) -> None:
+    def wait(self, seconds: float | None = None) -> None:
         """Until rank 0 has called the roll for the last time."""
-        self._thread.join()
+        self._thread.join(seconds)
 
     def _answer(self) -> None:
         try:
