@@ -24,7 +24,7 @@ from halfbyte.chat import Message, Request
 from halfbyte.engine.job import Job, Sampling
 
 STREAMS = 8
-FLAGS = ("-c", 16384, "-np", STREAMS, "--temp", 1, "--top-k", 0, "--top-p", 1, "--min-p", 0)
+FLAGS = ("-c", 16384, "-np", STREAMS)  # each server samples by its own defaults
 RECORD = {
     "name": {"type": "string", "maxLength": 40},
     "age": {"type": "integer"},

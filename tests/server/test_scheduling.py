@@ -55,20 +55,21 @@ def test_a_long_prefill_sends_heartbeats_and_a_disconnect_ends_it(toy, path, bod
 
 def test_a_long_prompt_does_not_freeze_another_stream(toy):
     body = {"messages": [user(filler(16000))], "stream": True, "return_progress": True}
+    read = toy.metric("llamacpp:prompt_tokens_total")
     with toy.http.stream("POST", "/v1/chat/completions", json=body):
         wait_until(lambda: toy.metric(RUNNING) == 1)
         assert toy.chat("Say: moon") == "moon"
         wait_until(lambda: toy.metric(RUNNING) == 1)
-        assert "read 160" not in toy.log  # the long prompt is still being read
+        assert toy.metric("llamacpp:prompt_tokens_total") < read + 100  # the long one is not done
     wait_until(lambda: toy.metric(RUNNING) == 0)
 
 
 def test_a_disconnect_cancels_a_request_that_is_not_streamed(toy):
+    cancelled = toy.metric(CANCELLED)
     with pytest.raises(httpx.ReadTimeout):
         toy.http.post("/v1/chat/completions", json=ENDLESS, timeout=0.3)
-    wait_until(lambda: toy.metric(RUNNING) == 0)
+    wait_until(lambda: toy.metric(CANCELLED) == cancelled + 1 and toy.metric(RUNNING) == 0)
     assert toy.chat("Say: moon") == "moon"
-    assert "wrote 16" not in toy.log.replace("wrote 16 ", "")
 
 
 @pytest.fixture(scope="module")
@@ -92,7 +93,7 @@ def test_cancelling_a_queued_request_leaves_the_running_one_alone(cramped):
         body = {**ENDLESS, "messages": [user(filler(words))], "stream": True}
         return cramped.http.stream("POST", "/v1/chat/completions", json=body)
 
-    with stream(100) as running:
+    with stream(10) as running:
         wait_until(lambda: cramped.metric(RUNNING) == 1)
         with stream(400), stream(400):
             wait_until(lambda: cramped.metric("llamacpp:requests_deferred") > 0)

@@ -55,14 +55,14 @@ def serve(
     on_ready: Callable[[Service], None] = lambda service: None,
 ) -> None:
     """Serve until SIGTERM or Ctrl-C. Raises if the model named at the start cannot be loaded."""
-    # Uvicorn raises the signal again once it has shut down. A clean end should exit with 0.
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, lambda *_: None)
     asyncio.run(_serve(Service(settings, progress), listener, on_ready))
 
 
 async def _serve(service: Service, listener: socket.socket, on_ready: Callable[[Service], None]) -> None:
     server = _Server(service)
+    # Uvicorn raises the signal again once it has shut down. A clean end should exit with 0.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, server.handle_exit)
 
     async def load() -> None:
         try:
@@ -77,6 +77,7 @@ async def _serve(service: Service, listener: socket.socket, on_ready: Callable[[
 
     loading = asyncio.create_task(load())
     await server.serve([listener])
+    await service.pool.close()  # a signal during start-up skips `shutdown`
     await loading
 
 
