@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import signal
 import tempfile
 from pathlib import Path
 
@@ -11,6 +12,9 @@ import pytest
 # Triton reads this when it is imported, which transformers may do before any GPU test is collected.
 if not any(Path(device).exists() for device in ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")):
     os.environ["TRITON_INTERPRET"] = "1"
+
+# A shell's background jobs ignore Ctrl-C and pass that on, which would hang the tests that press it.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 ROOT = Path(__file__).parent.parent
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"

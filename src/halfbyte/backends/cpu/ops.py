@@ -48,8 +48,9 @@ class CpuOps:
         step.fill(spans)
         count = step.counts[0]
         tokens, positions = step.tokens[:count], step.positions[:count]
-        rows = unpack(embedding.layout, self._slabs[embedding], tokens).floats()
-        np.multiply(rows, self.config.embedding_scale, out=self._residual[:count])
+        with np.errstate(all="ignore"):  # damaged weights are reported once they reach the logits
+            rows = unpack(embedding.layout, self._slabs[embedding], tokens).floats()
+            np.multiply(rows, self.config.embedding_scale, out=self._residual[:count])
         # The model was trained with each angle rounded to float32.
         turns = np.exp(1j * (positions[:, None].astype(np.float32) * self._frequencies).astype(np.float64))
         self._angles[:count] = np.hstack([turns.real, turns.imag]) * self.config.rope.scale
