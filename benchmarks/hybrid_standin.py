@@ -5,8 +5,9 @@ from functools import cache
 import numpy as np
 
 from halfbyte.formats.tensor import BLOCK, Form, InMemory, Rows, Tensor
-from halfbyte.model.config import HEAD_DIM, Config, Rope
+from halfbyte.model.config import HEAD_DIM
 from halfbyte.model.weights import Attention, Expert, Experts, Layer, Matrix, Normed, Weights
+from halfbyte.placement.published import published_config
 from tools.standin import Noise, Shape
 from tools.vocabulary import VOCAB_SIZE
 
@@ -26,10 +27,7 @@ class Repeating(Tensor):
 
 def standin(shape: Shape, seed: int = 0) -> Weights:
     noise, width, gain, unit = Noise(seed), shape.width, shape.gain, shape.width**-0.5
-    config = Config(
-        *("gpt-oss", width, shape.heads, shape.kv_heads, shape.experts, 4, width, VOCAB_SIZE, 131072),
-        *((True, False) * (shape.layers // 2), 128, Rope(150000.0, 32.0), 1e-5, 0.125, 1.702, 7.0, 1.0),
-    )
+    config = published_config(shape.layers, shape.experts)
 
     @cache
     def pool(form: Form, std: float) -> Rows:

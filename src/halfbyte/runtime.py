@@ -5,6 +5,7 @@ from os import PathLike
 
 from halfbyte.backends.interface import Backend
 from halfbyte.engine.engine import Engine
+from halfbyte.errors import ModelError
 from halfbyte.formats.checkpoint import Checkpoint, open_checkpoint
 from halfbyte.formats.find import find_model
 from halfbyte.model.reading import read_weights
@@ -12,6 +13,7 @@ from halfbyte.model.weights import Weights
 from halfbyte.options import Options
 from halfbyte.placement.hardware import assume_hardware, find_hardware
 from halfbyte.placement.plan import Plan
+from halfbyte.placement.published import SIZES, published_weights
 from halfbyte.placement.ranks import RanksPlan
 from halfbyte.progress import Progress, silent
 from halfbyte.ranks import plan_model, start_ranks
@@ -44,8 +46,18 @@ def start(name_or_path: str | PathLike[str], options: Options, progress: Progres
 
 def plan_for(name_or_path: str | PathLike[str], options: Options) -> Plan:
     """What `start` would choose, on a machine with the `ram` and `gpu_memory` given. It loads no weights."""
-    _, weights = open_model(name_or_path, options, download=False)
-    return plan_model(weights, assume_hardware(options), options)
+    return plan_model(shapes_of(name_or_path, options), assume_hardware(options), options)
+
+
+def shapes_of(name_or_path: str | PathLike[str], options: Options) -> Weights:
+    """Enough of a model to plan for. Nothing is downloaded, and gpt-oss need not have been."""
+    try:
+        path = find_model(str(name_or_path), hf_file=options.hf_file, download=False)
+    except ModelError:
+        if name_or_path in SIZES:
+            return published_weights(str(name_or_path))
+        raise
+    return read_weights(open_checkpoint(path), options.quantize)
 
 
 def open_model(

@@ -3,9 +3,7 @@
 import json
 from dataclasses import replace
 from functools import cache
-from types import SimpleNamespace
 
-import numpy as np
 import pytest
 from click.testing import CliRunner
 from hypothesis import given, settings
@@ -13,36 +11,19 @@ from hypothesis import strategies as st
 
 from halfbyte.cli.plan import command
 from halfbyte.errors import DeviceError
-from halfbyte.formats.tensor import Form
-from halfbyte.model.weights import Attention, Expert, Experts, Layer, Matrix, Normed, Weights
 from halfbyte.options import Options
 from halfbyte.placement.cards import Card
 from halfbyte.placement.estimate import decode_speed, typical_bandwidths
 from halfbyte.placement.hardware import Hardware
 from halfbyte.placement.planner import make_plan
+from halfbyte.placement.published import published_weights
+from halfbyte.runtime import plan_for
 from halfbyte.sizes import GIB, MIB
-from tests import reference
 
 
 @cache
 def shaped(name):
-    """A model's shapes with no values behind them."""
-    layers, experts = {"20b": (24, 32), "120b": (36, 128)}[name]
-    sizes = {"width": 2880, "heads": 64, "kv_heads": 8, "expert_width": 2880, "vocab_size": 201088}
-    config = replace(reference.GPT_OSS, experts=experts, sliding=(True, False) * (layers // 2), **sizes)
-
-    def matrix(form, rows, columns=2880):
-        return Matrix(form, (SimpleNamespace(rows=rows, columns=columns),))
-
-    def layer(number):
-        attention = Attention(number, vector, matrix(Form.Q8, 5120), vector, matrix(Form.Q8, 2880, 4096))
-        return Layer(
-            attention, Normed(vector, matrix(Form.F32, experts)), Experts(number, (expert,) * experts)
-        )
-
-    vector, expert = np.zeros(1), Expert(matrix(Form.MXFP4, 5760), matrix(Form.MXFP4, 2880))
-    head = Normed(vector, matrix(Form.Q8, 201088))
-    return Weights(config, matrix(Form.Q8, 201088), tuple(map(layer, range(layers))), head)
+    return published_weights(f"gpt-oss:{name}")
 
 
 def machine(vram=0, ram=64):
@@ -210,3 +191,13 @@ def test_the_command_plans_for_a_machine_that_is_only_described(tiny_gguf):
     assert fields["gpu_bytes"] == sum(part["nbytes"] for part in fields["parts"] if part["place"] == "gpu")
     table = CliRunner().invoke(command, flags, catch_exceptions=False).stdout
     assert table.count("[#") == 2 and "tokens a second" in table
+
+
+def test_a_model_that_is_not_downloaded_gets_the_plan_that_its_file_would(tmp_path, monkeypatch):
+    from tools import standin
+
+    standin.write(tmp_path / "hollow.gguf", standin.SHAPES["120b"], hollow=True)
+    options = Options(gpu_memory="6GiB", ram="64GiB")
+    expected = plan_for(tmp_path / "hollow.gguf", options)
+    monkeypatch.setattr("halfbyte.formats.find.copies", list)
+    assert plan_for("gpt-oss:120b", options) == expected

@@ -24,15 +24,16 @@ BAR = 40
 def command(model: str, options: Options, output: str) -> None:
     """Show where each part of a model would live, and how fast it should run.
 
-    It loads no weights. --gpu-memory and --ram describe a machine other than this one.
+    It loads no weights, and gpt-oss:20b and gpt-oss:120b need not be downloaded.
+    --gpu-memory and --ram describe a machine other than this one.
     """
     from halfbyte.placement.estimate import card_hit_rate, decode_speed
     from halfbyte.placement.hardware import assume_hardware
     from halfbyte.placement.ranks import RanksPlan
     from halfbyte.ranks import plan_model
-    from halfbyte.runtime import open_model
+    from halfbyte.runtime import shapes_of
 
-    _, weights = open_model(model, options, download=False)
+    weights = shapes_of(model, options)
     plan = plan_model(weights, assume_hardware(options), options)
     speeds, sources = _bandwidths(plan)
     speed, hits = decode_speed(weights, plan, speeds), card_hit_rate(weights, plan)

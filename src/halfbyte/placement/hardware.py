@@ -45,4 +45,4 @@ def assume_hardware(options: Options) -> Hardware:
     card = hardware.cards[0] if hardware.cards and hardware.gpu_extra else None
     if not card or card.problem or card.total < vram:
         card = Card(f"a card with {format_size(vram)}", total=vram)
-    return replace(hardware, cards=(replace(card, free=vram),), gpu_extra=True)
+    return replace(hardware, cards=(replace(card, free=vram),) * (options.ranks or 1), gpu_extra=True)

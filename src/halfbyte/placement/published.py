@@ -1,0 +1,46 @@
+"""The shapes of the published gpt-oss files, so that a plan can be made before 63 GB are downloaded."""
+
+import numpy as np
+
+from halfbyte.errors import ModelError
+from halfbyte.formats.tensor import Form, Rows, Tensor
+from halfbyte.model.config import Config, Rope
+from halfbyte.model.weights import Attention, Expert, Experts, Layer, Matrix, Normed, Weights
+
+SIZES = {"gpt-oss:20b": (24, 32), "gpt-oss:120b": (36, 128)}  # layers, and experts in each
+WIDTH, VOCAB_SIZE = 2880, 201088
+
+
+class _Absent(Tensor):
+    def __init__(self, form: Form, rows: int, columns: int) -> None:
+        self.form, self.rows, self.columns = form, rows, columns
+
+    def read(self, first: int, last: int) -> Rows:
+        raise ModelError("this model has not been downloaded")
+
+
+def published_config(layers: int, experts: int) -> Config:
+    return Config(
+        *("gpt-oss", WIDTH, 64, 8, experts, 4, WIDTH, VOCAB_SIZE, 131072),
+        *((True, False) * (layers // 2), 128, Rope(150000.0, 32.0), 1e-5, 0.125),
+        swiglu_alpha=1.702,
+        swiglu_limit=7.0,
+        up_offset=1.0,
+    )
+
+
+def published_weights(name: str) -> Weights:
+    """As in ggml-org's GGUF, with nothing behind them."""
+    layers, experts = SIZES[name]
+
+    def matrix(form: Form, rows: int, columns: int = WIDTH) -> Matrix:
+        return Matrix(form, (_Absent(form, rows, columns),))
+
+    def layer(number: int) -> Layer:
+        attention = Attention(number, vector, matrix(Form.Q8, 5120), vector, matrix(Form.Q8, WIDTH, 4096))
+        router = Normed(vector, matrix(Form.F32, experts))
+        return Layer(attention, router, Experts(number, (expert,) * experts))
+
+    vector, expert = np.zeros(0), Expert(matrix(Form.MXFP4, 2 * WIDTH), matrix(Form.MXFP4, WIDTH))
+    embedding, head = matrix(Form.Q8, VOCAB_SIZE), Normed(vector, matrix(Form.Q8, VOCAB_SIZE))
+    return Weights(published_config(layers, experts), embedding, tuple(map(layer, range(layers))), head)
