@@ -40,7 +40,8 @@ SCHEMAS = {
 }
 
 Runs = dict[str, Callable[[], int]]  # each returns the tokens that it generated
-client = httpx.Client(timeout=3600, trust_env=False)
+# llama-server closes a connection after a stream, which races with a client that reuses it.
+client = httpx.Client(timeout=3600, trust_env=False, limits=httpx.Limits(max_keepalive_connections=0))
 
 
 def conversation(number: int) -> list[dict[str, str]]:
