@@ -16,7 +16,7 @@ from triton.runtime.errors import OutOfResources
 
 from benchmarks.gpu_steps import CAPACITY, Case, fill_cache
 from halfbyte.backends.gpu.backend import GpuBackend, step_size
-from halfbyte.backends.gpu.tiles import Tile
+from halfbyte.backends.gpu.tiles import MATRIX, VECTOR, Tile, vector_tile
 from halfbyte.model.forward import forward
 from halfbyte.options import Options
 from halfbyte.progress import silent
@@ -24,47 +24,37 @@ from halfbyte.runtime import open_model
 
 ONE = Case(depth=64)
 CASES = {
-    **dict.fromkeys(["gate_up", "down", "qkv", "out", "head", "normalize", "route_one", "merge"], ONE),
+    **dict.fromkeys([*VECTOR, "normalize", "route_one", "merge_many"], ONE),
     "attend_one": Case(depth=32768),
-    "dense16": Case(8, depth=64),
-    "grouped16": Case(32, depth=64),
-    "dense64": Case(32, depth=64),
-    "grouped64": Case(tokens=512),
-    "route_many": Case(tokens=512),
-    "grouped512": Case(tokens=4096),
-    "dense512": Case(tokens=4096),
     "attend_many": Case(tokens=1024, depth=16384),
+    "route_many": Case(tokens=512),
+    "dense small": Case(8, depth=64),
+    "dense medium": Case(32, depth=64),
+    "dense large": Case(tokens=512),
+    "dense huge": Case(tokens=4096),
+    "grouped small": Case(32, depth=64),
+    "grouped medium": Case(tokens=512),
+    "grouped large": Case(tokens=4096),
 }
 
 
 def alternatives(name: str, tile: Tile) -> Iterator[Tile]:
-    if name in ("gate_up", "down", "qkv", "out", "head"):
-        shapes = [(64, 4), (64, 8), (64, 16)] if name == "gate_up" else [(16, 2), (16, 4), (16, 8), (16, 16)]
-        for (rows, warps), spread, stages in product(shapes, (1, 2, 4), (2, 4)):
-            depth = 128 * warps // rows
-            yield replace(tile, rows=rows, warps=warps, depth=depth, spread=spread, stages=stages)
-    elif name.startswith(("dense", "grouped")):
-        tokens = {"16": [16], "64": [32, 64], "12": [128, 256]}[name[-2:]]
-        depths = (128, 256) if tokens == [16] else (64, 128)
-        for (rows, warps), count, depth, stages in product(
-            [(64, 4), (128, 4), (128, 8), (256, 8)], tokens, depths, (3, 5)
-        ):
-            if rows * count <= 128 * 32 * warps:  # the sums fit in registers
-                yield Tile(rows, count, depth, warps, stages)
+    if name in VECTOR:
+        yield from (vector_tile(tile.rows, *each) for each in product((4, 8, 16), (2, 4), (1, 2)))
+    elif name in MATRIX:
+        shapes, depths = [(64, 4), (128, 4), (128, 8), (256, 8)], (tile.depth, tile.depth * 2)
+        counts = {tile.tokens, max(tile.tokens // 2, 16)}
+        for (rows, warps), tokens, depth, stages in product(shapes, counts, depths, (3, 5)):
+            if rows * tokens <= 128 * 32 * warps:  # the sums fit in registers
+                yield Tile(rows, tokens, depth, warps, stages)
     elif name == "attend_one":
-        yield from (Tile(16, 1, *each) for each in product((32, 64), (1, 2, 4), (2, 3, 5)))
+        yield from (Tile(16, 1, *each) for each in product((32, 64), (2, 4), (3, 5)))
     elif name == "attend_many":
-        yield from (
-            Tile(rows, 1, 64, warps, n)
-            for rows, warps in [(64, 4), (128, 4), (128, 8), (256, 8)]
-            for n in (2, 3, 5)
-        )
+        yield from (Tile(rows, 1, 64, rows // 16, stages) for rows, stages in product((64, 128, 256), (3, 5)))
     elif name.startswith("route"):
-        yield from (
-            replace(tile, depth=depth, warps=warps) for depth, warps in product((32, 64, 128), (2, 4, 8))
-        )
+        yield from (replace(tile, depth=depth, warps=n) for depth, n in product((32, 64, 128), (2, 4, 8)))
     else:
-        yield from (replace(tile, warps=warps) for warps in (1, 2, 4, 8, 16) if warps > 2 or name == "merge")
+        yield from (replace(tile, warps=warps) for warps in (2, 4, 8, 16))
 
 
 def compile_all(backend: GpuBackend, name: str, tiles: list[Tile]) -> None:
@@ -91,7 +81,7 @@ def tune(backend: GpuBackend, name: str, tiles: list[Tile]) -> None:
         expected = logits if expected is None else expected
         error = np.median(np.abs(logits - expected)) / expected.std()
         print(f"{name}: {seconds * 1e3:.4f} ms, logits moved by {error:.3f}, {tile}", flush=True)
-        if error < 0.2:
+        if error < 0.2:  # another order of sums can change some tokens' experts
             times[tile] = seconds
     card.tiles[name] = min(times, key=times.__getitem__)
     card.forget_graphs()

@@ -20,6 +20,8 @@ def _call_quickly(self, *args, **kwargs):
 
 
 interpreter.InterpretedFunction.__call__ = _call_quickly
+# It also repeats each integer sum in 64 bits, for a check that is then turned off.
+interpreter.interpreter_builder.options = interpreter.InterpreterOptions(sanitize_overflow=False)
 
 
 class LazyBackend(GpuBackend):

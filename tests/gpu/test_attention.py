@@ -17,7 +17,7 @@ BOUNDS = {"f16": 3e-3, "bf16": 2e-2, "q8_0": 4e-2}
 def check(config, cache, steps, ctx_size=512):
     weights = reference.random_weights(config, Form.F16)
     backend, rng = rig.start(weights, ctx_size, cache=cache), np.random.default_rng(0)
-    backend.card.programs = max(backend.card.programs, 16)  # enough that decoding splits
+    backend.card.warps = max(backend.card.warps, 64)  # enough that decoding splits
     attention, all_heads = weights.layers[0].attention, config.heads + 2 * config.kv_heads
     history = rng.normal(0, 1, (4, ctx_size, all_heads, 64)).astype(np.float32)
     lengths = [0] * 4

@@ -1,6 +1,7 @@
 """The back end: it queues steps on a card and never waits for them."""
 
 from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,7 +15,7 @@ from halfbyte.backends.gpu.shapes import power_of_two
 from halfbyte.backends.gpu.tiles import FEW_TOKENS, VECTOR_TOKENS
 from halfbyte.backends.interface import Draw, Sampled
 from halfbyte.errors import DeviceError
-from halfbyte.model.forward import forward
+from halfbyte.model.forward import Ops, forward
 from halfbyte.model.step import Capacity, Span, Step
 from halfbyte.model.weights import Weights
 from halfbyte.progress import Progress, silent
@@ -61,7 +62,7 @@ class GpuBackend:
         """Launch every kernel that a step can need, while the card only compiles them."""
         for size in self._typical_sizes():
             self.ops.size = size
-            forward(self.ops, self.weights)
+            self._launch()
         self.sampler.draw(1, FILTERS)
         self.sampler.adjust(self.scratch.get("sums", torch.int64), self.scratch.get("sums"))
 
@@ -87,9 +88,13 @@ class GpuBackend:
     def run(self, size: Size) -> None:
         """Queue the kernels of a step that is already on its way to the card."""
         if size.tokens <= FEW_TOKENS:
-            self.card.replay(size, lambda: forward(self.ops, self.weights))
+            self.card.replay(size, self._launch)
         else:
-            forward(self.ops, self.weights)
+            self._launch()
+
+    def _launch(self) -> None:
+        ops: Ops[Any] = self.ops  # its buffers are of several types
+        forward(ops, self.weights)
 
     def sample(self, draws: Sequence[Draw]) -> Callable[[], list[Sampled]]:
         return self.sampler.sample(draws) if draws else list

@@ -1,5 +1,6 @@
 """One card: its properties, launching kernels on it, and the memory that it can reach."""
 
+import subprocess
 import sys
 import weakref
 from collections.abc import Callable, Hashable, Iterator
@@ -13,14 +14,7 @@ import torch
 import triton
 import triton.language as tl
 
-from halfbyte.backends.gpu.tiles import (
-    FEW_TOKENS,
-    VECTOR_TOKENS,
-    Target,
-    Tile,
-    choose_tiles,
-    interpreter_tiles,
-)
+from halfbyte.backends.gpu.tiles import Target, Tile, choose_tiles, interpreter_tiles
 from halfbyte.errors import DeviceError
 from halfbyte.progress import Progress
 
@@ -47,7 +41,7 @@ class Card:
 
     def __init__(self) -> None:
         self.interpreted = triton.knobs.runtime.interpret
-        self.captures = True
+        self.captures = True  # may be turned off by work that a graph cannot hold
         self._compiling = False
         self._asked: set[Hashable] = set()
         self._graphs: dict[Hashable, torch.cuda.CUDAGraph] = {}
@@ -56,23 +50,30 @@ class Card:
         weakref.finalize(self, _unpin, self._pinned).atexit = False
         if self.interpreted:
             self.device, self.target = torch.device("cpu"), Target(0, False)
-            self.processors, self.shared_bytes, self.tiles = 1, sys.maxsize, interpreter_tiles()
+            processors, self.shared_bytes, self.tiles = 1, sys.maxsize, interpreter_tiles()
         else:
-            self.device, self.processors, self.shared_bytes = self._properties()
+            self.device, processors, self.shared_bytes = self._properties()
             target = triton.runtime.driver.active.get_current_target()
             arch = target.arch if target.backend == "cuda" else 0
             self.target = Target(arch, arch >= 80 or target.backend == "hip")
             self.tiles = choose_tiles(self.target, self.shared_bytes)
-        self.overlap = self.target.arch >= 90  # programmatic dependent launch
-        self.programs = 4 * self.processors  # enough to keep the memory busy
-        self.split_routing = VECTOR_TOKENS if self.interpreted else FEW_TOKENS
+        self.warps = 16 * processors  # enough to keep the memory busy
 
     def _properties(self) -> tuple[torch.device, int, int]:
         """The device, its number of processors, and the shared memory that a program may have."""
         if not torch.cuda.is_available():
-            raise DeviceError("PyTorch finds no usable GPU; use --device cpu to run without one")
+            raise DeviceError(
+                f"PyTorch {torch.__version__} finds no usable GPU; install its build for this card and "
+                "driver, or use --device cpu"
+            )
         index = torch.cuda.current_device()
-        found = triton.runtime.driver.active.utils.get_device_properties(index)
+        try:
+            found = triton.runtime.driver.active.utils.get_device_properties(index)
+        except (RuntimeError, subprocess.CalledProcessError) as error:
+            raise DeviceError(
+                "Triton cannot start; it needs a C compiler and Python's headers (on Debian or Ubuntu: "
+                f"apt install gcc python3-dev), or use --device cpu. It said: {error!s:.200}"
+            ) from error
         return torch.device("cuda", index), found["multiprocessor_count"], found["max_shared_mem"]
 
     def launch(self, kernel: Any, grid: tuple[int, ...], tile: Tile, *args: object) -> None:
@@ -82,17 +83,13 @@ class Card:
                 kernel[grid](*args, tile, self.target)
             return
         if self._compiling:  # layers mostly repeat one another, and asking Triton is slow
-            key = (
-                kernel,
-                tile,
-                *(arg.dtype if torch.is_tensor(arg) else arg for arg in args if not isinstance(arg, tuple)),
-            )
-            if key in self._asked:
+            kinds = (getattr(arg, "dtype", arg) for arg in args if not isinstance(arg, tuple))
+            if (key := (kernel, tile, *kinds)) in self._asked:
                 return
             self._asked.add(key)
         options = {"num_warps": tile.warps, "num_stages": tile.stages}
-        if self.overlap:
-            options["launch_pdl"] = True
+        if self.target.arch >= 90:
+            options["launch_pdl"] = True  # it may start when the last kernel calls `release`
         kernel.run(*map(_constants, (*args, tile, self.target)), grid=grid, warmup=self._compiling, **options)
 
     @contextmanager
@@ -102,8 +99,13 @@ class Card:
             self._compiling = True
             try:
                 yield
-                for done, _ in enumerate(as_completed(mode.raw_futures), 1):
+                for done, future in enumerate(as_completed(mode.raw_futures), 1):
+                    future.result()
                     progress("Preparing GPU kernels", done, len(mode.raw_futures))
+            except BaseException:
+                pool.shutdown(cancel_futures=True)
+                mode.raw_futures.clear()  # or leaving would wait for them
+                raise
             finally:
                 self._compiling = False
 

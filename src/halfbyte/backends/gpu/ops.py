@@ -18,7 +18,7 @@ from halfbyte.backends.gpu.kernels import matrix, residual, routing, vector
 from halfbyte.backends.gpu.resident import Resident
 from halfbyte.backends.gpu.scratch import Scratch
 from halfbyte.backends.gpu.shapes import Mix, Shape, power_of_two
-from halfbyte.backends.gpu.tiles import SPLIT_TOKENS, VECTOR_TOKENS, Tile, fit
+from halfbyte.backends.gpu.tiles import FEW_TOKENS, SPLIT_TOKENS, VECTOR_TOKENS, Tile, fit, size_class
 from halfbyte.formats.tensor import Form
 from halfbyte.model.layout import TILE
 from halfbyte.model.weights import Attention, Experts, Matrix, Normed
@@ -109,11 +109,12 @@ class GpuOps:
                 cache_kernels.remember, (cdiv(tokens * heads.kv_heads, tile.rows),), tile, *inputs, heads
             )
 
-        tile, merge = card.tiles["attend_many" if sequences else "attend_one"], card.tiles["merge"]
+        tile = card.tiles["attend_many" if sequences else "attend_one"]
         tile = _query_tile(tile, heads.heads // heads.kv_heads, bool(sequences))
         tiles = tokens // tile.tokens + sequences
-        splits = 1 if heads.window else card.programs // (tiles * heads.kv_heads)
-        splits = max(1, min(splits, merge.depth, SPLIT_TOKENS // tokens))
+        splits = 1 if heads.window else card.warps // (tiles * heads.kv_heads * tile.warps)
+        splits = max(1, min(splits, card.tiles["merge_many"].depth, SPLIT_TOKENS // tokens))
+        merge = card.tiles["merge_few" if splits <= card.tiles["merge_few"].depth else "merge_many"]
         results, weights = scratch.get("split_results"), scratch.get("split_weights")
         card.launch(
             attention_kernels.attend, (heads.kv_heads, tiles, splits), tile,
@@ -137,7 +138,7 @@ class GpuOps:
         normed = self._activations("normed", form, tokens)
         chosen, gates = scratch.get("chosen", torch.int32), scratch.get("gates")
         fixed = config.norm_eps, self._shapes[router.matrix], mix
-        if tokens <= card.split_routing:
+        if tokens <= (VECTOR_TOKENS if card.interpreted else FEW_TOKENS):
             tile = card.tiles["route_one"]
             card.launch(
                 routing.route_one, (tokens, cdiv(config.width, tile.depth)), tile,
@@ -297,8 +298,8 @@ class GpuOps:
         return _altered(self.card.tiles[name], depth=power_of_two(self.config.width))
 
     def _matrix_tile(self, kind: str, tokens: int, shape: Shape) -> Tile:
-        suffix = 16 if tokens <= 16 else 64 if tokens <= 128 else 512
-        return fit(self.card.tiles[f"{kind}{suffix}"], Form(shape.form), self.card.shared_bytes)
+        tile = self.card.tiles[f"{kind} {size_class(tokens)}"]
+        return fit(tile, Form(shape.form), self.card.shared_bytes)
 
 
 @cache

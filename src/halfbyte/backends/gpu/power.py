@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from pathlib import Path
+from typing import Any
 
 import pynvml
 import torch
@@ -27,7 +28,7 @@ class Meter:
         self._start = time.perf_counter()
         if torch.cuda.is_available():
             self._stack.callback(self._read_memory)
-            card = torch.cuda.get_device_properties(torch.cuda.current_device())
+            card: Any = torch.cuda.get_device_properties(torch.cuda.current_device())
             with suppress(pynvml.NVMLError):
                 if torch.version.hip:
                     self.watch_amd(
@@ -63,7 +64,7 @@ class Meter:
     def watch_amd(self, slot: str) -> None:
         for name in ("power1_input", "power1_average"):
             if sensor := next((PCI_DEVICES / slot).glob(f"hwmon/*/{name}"), None):
-                self._poll(lambda: int(sensor.read_text()) / 1e6)  # type: ignore[union-attr]
+                self._poll(lambda: int(sensor.read_text()) / 1e6)
                 return
 
     def _poll(self, watts: Callable[[], float]) -> None:

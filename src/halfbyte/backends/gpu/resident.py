@@ -1,6 +1,7 @@
 """A model's weights on the card."""
 
 from collections.abc import Collection, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import torch
@@ -74,8 +75,13 @@ def _pack_by_rows(matrix: Matrix, threads: int) -> np.ndarray:
     sections = [(0, 4, layout.blocks * matrix.form.code_bytes // 4)]
     if matrix.form.scale_bytes:
         sections.append((layout.scales_at, matrix.form.scale_bytes, layout.blocks))
-    for start, size, items in sections:
-        flat = slab[start : start + layout.padded_rows * items * size].view(f"u{size}")
-        for tile in flat.reshape(-1, items * TILE):
-            tile[:] = tile.reshape(items, TILE).T.ravel()
+
+    def transpose(tiles: np.ndarray) -> None:
+        tiles[:] = tiles.transpose(0, 2, 1).copy().reshape(tiles.shape)
+
+    with ThreadPoolExecutor(threads) as pool:
+        for start, size, items in sections:
+            tiles = slab[start : start + layout.padded_rows * items * size].view(f"u{size}")
+            pieces = np.array_split(tiles.reshape(-1, items, TILE), 1 + tiles.nbytes // (2 << 20))
+            list(pool.map(transpose, pieces))
     return slab

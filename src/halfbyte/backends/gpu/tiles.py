@@ -32,73 +32,70 @@ class Tile:
     depth: int = 1  # taken in one turn along the axis that is summed
     warps: int = 4
     stages: int = 1  # turns whose loads are in flight
-    # For the vector kernels:
-    spread: int = 1  # threads that share a block of a row
-    early: bool = False  # let the next kernel start before this one has its input
-    evict: str = ""
-    fence: bool = True
+    spread: int = 1  # in a vector kernel, the threads that share a block of a row
 
 
-def _vector(rows: int, warps: int, stages: int, spread: int, early: bool = False) -> Tile:
-    return Tile(rows, 1, 128 * warps // rows, warps, stages, spread, early, "evict_first")
+def vector_tile(rows: int, warps: int, stages: int, spread: int) -> Tile:
+    """Each thread takes four rows, which is one 16-byte load."""
+    return Tile(rows, 1, 128 * warps // rows, warps, stages, spread)
 
 
-# Names that end in a number are for about that many tokens, in all or for each expert.
-TUNED = {
-    "qkv": _vector(16, 4, 4, 2),
-    "out": _vector(16, 8, 4, 2),
-    "head": _vector(16, 4, 3, 2),
-    "gate_up": _vector(64, 8, 4, 1),
-    "down": _vector(16, 4, 4, 2),
-    "dense16": Tile(64, 16, 256, 4, 5),
-    "dense64": Tile(64, 32, 128, 4, 4),
-    "dense512": Tile(128, 128, 64, 8, 5),
-    "grouped16": Tile(128, 16, 128, 8, 5),
-    "grouped64": Tile(128, 64, 64, 8, 5),
-    "grouped512": Tile(128, 128, 64, 4, 5),
+VECTOR = {
+    "qkv": vector_tile(16, 4, 4, 2),
+    "out": vector_tile(16, 8, 4, 2),
+    "head": vector_tile(16, 4, 3, 2),
+    "gate_up": vector_tile(64, 8, 4, 1),
+    "down": vector_tile(16, 4, 4, 2),
+}
+# By the number of tokens, in all or for each expert: see `size_class`.
+MATRIX = {
+    "dense small": Tile(64, 16, 256, 4, 5),
+    "dense medium": Tile(64, 32, 128, 4, 4),
+    "dense large": Tile(128, 128, 64, 8, 5),
+    "dense huge": Tile(64, 256, 64, 4, 3),
+    "grouped small": Tile(128, 16, 128, 8, 5),
+    "grouped medium": Tile(128, 64, 64, 8, 5),
+    "grouped large": Tile(128, 128, 64, 8, 4),
+    "grouped huge": Tile(128, 128, 64, 8, 4),
+}
+OTHERS = {
     "embed": Tile(warps=8),
-    "normalize": Tile(warps=8),
+    "normalize": Tile(warps=16),
     "route_one": Tile(depth=64),
     "route_many": Tile(tokens=16, depth=64, warps=2, stages=3),
     "sort": Tile(depth=1024),
     "remember": Tile(rows=8),
     "attend_one": Tile(rows=16, depth=64, stages=3),
     "attend_many": Tile(rows=128, depth=64, warps=8, stages=5),
-    "merge": Tile(depth=64),
+    "merge_few": Tile(rows=16, depth=4),  # of splits
+    "merge_many": Tile(depth=64, warps=2),
     "sample": Tile(depth=SAMPLING_CHUNK, warps=8),
 }
 
 
+def size_class(tokens: int) -> str:
+    return "small" if tokens <= 16 else "medium" if tokens <= 128 else "large" if tokens <= 1024 else "huge"
+
+
 def choose_tiles(target: Target, shared_bytes: int) -> dict[str, Tile]:
-    """The tuned tiles, cut down where a card has less room or multiplies without matrix units."""
-    tiles = dict(TUNED)
+    """The tiles above were tuned on an H100. Other cards get them cut down to what they can hold."""
+    tiles = MATRIX | OTHERS
     if shared_bytes < 96 << 10:
         tiles["attend_many"] = Tile(rows=64, depth=32, stages=2)
         tiles["route_many"] = Tile(tokens=16, depth=32, stages=2)
-    if not target.arch:  # Triton's pipelines for AMD are made for two stages
-        tiles |= {
-            name: replace(tile, stages=2)
-            for name, tile in tiles.items()
-            if tile.stages > 2 and not tile.evict
-        }
     if not target.matrix_units:
-        for name in tiles:
-            if name.startswith(("dense", "grouped")):
-                tiles[name] = Tile(64, min(tiles[name].tokens, 64), 32, 4, 2)
-    return tiles
+        tiles |= {name: Tile(64, min(tile.tokens, 64), 32, 4, 2) for name, tile in MATRIX.items()}
+    if not target.arch:  # Triton's pipelines for AMD are made for two stages
+        tiles = {name: replace(tile, stages=min(tile.stages, 2)) for name, tile in tiles.items()}
+    return VECTOR | tiles
 
 
 def interpreter_tiles() -> dict[str, Tile]:
     """The interpreter pays for each operation and not for its size, so it wants few, large programs."""
-    tiles = dict(TUNED)
-    for name, tile in TUNED.items():
-        if name in ("qkv", "out", "gate_up", "down", "head"):
-            tiles[name] = replace(tile, rows=16384 if name == "head" else 512, depth=16, stages=1, spread=4)
-        elif name.startswith(("dense", "grouped")):
-            tiles[name] = replace(tile, rows=512, depth=256)
-        elif name in ("embed", "normalize", "route_many"):
-            tiles[name] = replace(tile, tokens=32, depth=128)
-    tiles["remember"] = tiles["merge"] = Tile(rows=128, depth=2)
+    tiles = OTHERS | {name: replace(tile, rows=512, depth=256) for name, tile in MATRIX.items()}
+    tiles |= {name: Tile(16384 if name == "head" else 512, depth=8, spread=2) for name in VECTOR}
+    tiles |= dict.fromkeys(["embed", "normalize", "route_many"], Tile(tokens=32, depth=128))
+    tiles |= dict.fromkeys(["remember", "merge_few", "merge_many"], Tile(rows=128, depth=2))
     tiles["route_one"], tiles["sample"] = Tile(depth=128), Tile(depth=32768)
     tiles["attend_many"] = Tile(rows=512, depth=64)
     return tiles

@@ -23,18 +23,18 @@ def _lanes(CHUNK: tl.constexpr, SHAPE: tl.constexpr, TILE: tl.constexpr) -> tupl
 def _weights(
     matrix: tl.tensor, rows: tl.tensor, CHUNK: tl.constexpr, SHAPE: tl.constexpr, TILE: tl.constexpr
 ) -> tuple:
-    """Load a chunk's words, and then its scales."""
+    """Load a chunk's words, and then its scales. They are read once, so the cache should not keep them."""
     groups, words, live = _lanes(CHUNK, SHAPE, TILE)
     if SHAPE.padded_rows % TILE.rows:
         live &= rows < SHAPE.padded_rows
     at = matrix.to(tl.pointer_type(tl.int32)) + tiled(rows, words, SHAPE.words)
-    loaded = ()
+    loaded: tl.tuple = ()
     for i in tl.static_range(SHAPE.group // TILE.spread):
-        loaded = loaded + (tl.load(at + i * TILE.spread * 16, live, 0, eviction_policy=TILE.evict),)
+        loaded += (tl.load(at + i * TILE.spread * 16, live, 0, eviction_policy="evict_first"),)
     if SHAPE.form <= Q8:
         at = (matrix + SHAPE.scales_at).to(tl.pointer_type(tl.uint8 if SHAPE.form == MXFP4 else tl.float16))
         at += tiled(rows, groups, SHAPE.blocks)
-        loaded = loaded + (tl.load(at, live, 0, eviction_policy=TILE.evict),)
+        loaded += (tl.load(at, live, 0, eviction_policy="evict_first"),)
     return loaded
 
 
@@ -49,11 +49,11 @@ def _inputs(
     else:
         at = inputs + row * SHAPE.blocks * 32
     at = at.to(tl.pointer_type(tl.int32 if SHAPE.form == Q8 or SHAPE.form == F32 else tl.int64)) + words
-    loaded = ()
+    loaded: tl.tuple = ()
     for i in tl.static_range(SHAPE.group // TILE.spread):
-        loaded = loaded + (tl.load(at + i * TILE.spread, live, 0),)
+        loaded += (tl.load(at + i * TILE.spread, live, 0),)
     if SHAPE.form <= Q8:
-        loaded = loaded + (tl.load(scales + groups, live, 0.0),)
+        loaded += (tl.load(scales + groups, live, 0.0),)
     return loaded
 
 
@@ -106,30 +106,30 @@ def _product(
     """
     CHUNKS: tl.constexpr = (SHAPE.words // SHAPE.group * TILE.spread + TILE.depth - 1) // TILE.depth
     AHEAD: tl.constexpr = min(TILE.stages, CHUNKS)
-    weights, values = (), ()
+    weights: tl.tuple = ()
+    values: tl.tuple = ()
     for i in tl.static_range(AHEAD):
-        weights = weights + (_weights(matrix, rows, i, SHAPE, TILE),)
+        weights += (_weights(matrix, rows, i, SHAPE, TILE),)
     bias = biases(matrix, rows, SHAPE)
     if WAIT:
         wait(CARD)
-        if not TILE.early:
-            release(CARD)
+        release(CARD)
     for i in tl.static_range(AHEAD):
-        values = values + (_inputs(inputs, row, i, SHAPE, TILE),)
-    sums = ()
+        values += (_inputs(inputs, row, i, SHAPE, TILE),)
+    sums: tl.tuple = ()  # Triton's tuples can only grow, so the running sums are the last few
     for i in tl.static_range(CHUNKS):
-        if TILE.fence and i + AHEAD <= CHUNKS:
+        if i + AHEAD <= CHUNKS:
             tl.debug_barrier()  # or the assembler delays the loads, to save registers
         for token in tl.static_range(TILE.tokens):
             x = values[i] if token == 0 else _inputs(inputs, row + token, i, SHAPE, TILE)
             terms = _multiply(weights[i], x, SHAPE.form, CARD)
-            sums = sums + (terms if i == 0 else terms + sums[len(sums) - TILE.tokens],)
+            sums += (terms if i == 0 else terms + sums[len(sums) - TILE.tokens],)
         if i + AHEAD < CHUNKS:
-            weights = weights + (_weights(matrix, rows, i + AHEAD, SHAPE, TILE),)
-            values = values + (_inputs(inputs, row, i + AHEAD, SHAPE, TILE),)
-    results = ()
+            weights += (_weights(matrix, rows, i + AHEAD, SHAPE, TILE),)
+            values += (_inputs(inputs, row, i + AHEAD, SHAPE, TILE),)
+    results: tl.tuple = ()
     for token in tl.static_range(TILE.tokens):
-        results = results + (tl.sum(sums[len(sums) - TILE.tokens + token], 0, keep_dims=True) + bias,)
+        results += (tl.sum(sums[len(sums) - TILE.tokens + token], 0, keep_dims=True) + bias,)
     return results
 
 
@@ -145,8 +145,6 @@ def dense(
     CARD: tl.constexpr,
 ) -> None:
     """All TILE.tokens tokens of the step. Grid: row tiles."""
-    if TILE.early:
-        release(CARD)
     rows = tl.program_id(0) * TILE.rows + tl.arange(0, TILE.rows)[None, :]
     values = _product(matrix, rows, inputs, 0, SHAPE, TILE, CARD, True)
     for token in tl.static_range(TILE.tokens):
@@ -188,12 +186,10 @@ def down(
     CARD: tl.constexpr,
 ) -> None:
     """Grid: picks, row tiles. Must follow `gate_up`."""
-    if TILE.early:
-        release(CARD)
     pick, rows = tl.program_id(0), tl.program_id(1) * TILE.rows + tl.arange(0, TILE.rows)[None, :]
     address = tl.load(table + tl.load(chosen + pick))
     if address != 0:
         values = _product(slab_at(address + MIX.down_at), rows, hidden, pick, MIX.down, TILE, CARD, True)
         finish(out, pick, rows, values[0], True, 1.0, False, MIX.down, CARD)
     else:
-        wait(CARD)
+        wait(CARD)  # or, with no expert here, the next kernel could overtake the last
