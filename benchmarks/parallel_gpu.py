@@ -11,6 +11,7 @@ a moment when the card had nothing else to do.
 """
 
 import argparse
+import faulthandler
 import os
 import signal
 import subprocess
@@ -146,7 +147,6 @@ def half() -> bool:
 
     on_card, meeting = torch.cuda.is_available(), start_here(1)
     weights, link = large_model(on_card), card_link(meeting) if on_card else StagedLink(meeting.link("work"))
-    meeting.tidy()
     average_for_sum()
     compile_little((1, 1, 1))
 
@@ -159,19 +159,22 @@ def half() -> bool:
     context = weights.config.context_length if on_card else 256
     capacity = Capacity.sized(context, 128, context // 16, 32)
     rank = GpuRank(share_of(weights, Division("tensor", (1, 1)), 0), link, capacity, 8, silent)
-    halved, peak = milliseconds(rank), torch.cuda.max_memory_reserved()
-    print(
-        f"half: {halved:.3f} ms a step, in {peak / 2**30:.1f} GiB besides the driver's and NCCL's", flush=True
-    )
+    linked, peak = milliseconds(rank), torch.cuda.max_memory_reserved() / 2**30
+    print(f"half: {peak:.1f} GiB besides the driver's and NCCL's", flush=True)
+    print(f"half: {linked:.3f} ms a step with an NCCL kernel for each sum", flush=True)
+    rank.ops._warm = lambda matrix: None
+    print(f"half: {milliseconds(rank):.3f} ms without fetching ahead meanwhile", flush=True)
     rank.ops.link = None
-    print(f"half: {milliseconds(rank):.3f} ms with no NCCL kernel in the layers", flush=True)
-    rank.ops._arrive = lambda matrix: None
-    print(f"half: {milliseconds(rank):.3f} ms with no fetching ahead either", flush=True)
+    print(f"half: {(alone := milliseconds(rank)):.3f} ms alone, with no sums to wait for", flush=True)
     rank.close()
+    link.abort()
+    meeting.tidy()
 
     distinct = share_of(weights, Division("tensor", (1,)), 0).weights  # gives each matrix its own memory
     whole = milliseconds(GpuBackend(distinct, Capacity.sized(256, 128, 64, 1), 8))
-    print(f"half: the whole model takes {whole:.3f} ms, so the half takes {halved / whole:.0%}", flush=True)
+    print(
+        f"half: {whole:.3f} ms whole; alone {alone / whole:.0%}, with NCCL {linked / whole:.0%}", flush=True
+    )
     return True
 
 
@@ -182,10 +185,12 @@ def main() -> int:
     parser.add_argument("--inside", choices=PARTS, help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.inside:
+        faulthandler.dump_traceback_later(args.seconds - 2)
         passed = (half if args.inside == "half" else partial(check, args.inside))()
         os._exit(0 if passed else 1)
 
-    deadline, command = time.monotonic() + args.seconds, [sys.executable, "-m", __spec__.name, "--inside"]
+    deadline, command = time.monotonic() + args.seconds, [sys.executable, "-m", __spec__.name]
+    command += ["--seconds", str(args.seconds), "--inside"]
     environment = os.environ | {"OMP_NUM_THREADS": "1"}
     processes = {
         part: subprocess.Popen([*command, part], env=environment, process_group=0) for part in args.parts

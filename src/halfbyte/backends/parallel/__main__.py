@@ -13,7 +13,8 @@ if __name__ == "__main__":
     meeting = meet_here(sys.argv[1], int(sys.argv[2]), int(sys.argv[3]))
 
     def leave(reason: str = "") -> None:
-        meeting.tidy()
+        if reason:  # rank 0 may not be there to do it
+            meeting.tidy()
         os._exit(1 if reason else 0)
 
     follow(meeting, leave)

@@ -35,7 +35,8 @@ class ParallelBackend:
             except BaseException:
                 self.close()
                 raise
-        meeting.tidy()
+        if order.seats[0].card is None:
+            meeting.tidy()  # only NCCL goes on using the store
         self.runs_ahead = self.own.runs_ahead
         atexit.register(self.close)  # a thread that is inside gloo when Python ends would crash it
 
@@ -138,6 +139,7 @@ class ParallelBackend:
         self.meeting.kill()
         for link in self._links:
             link.abort()
+        self.meeting.tidy()
 
 
 @contextmanager

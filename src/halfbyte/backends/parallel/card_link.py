@@ -30,6 +30,8 @@ def card_link(meeting: Meeting) -> Link:
         raise DeviceError("this PyTorch has no NCCL or RCCL, which several cards need; install a Linux build")
     if meeting.address == LOOPBACK:
         os.environ["NCCL_SOCKET_IFNAME"] = "=lo"
+    # Or a thread of PyTorch's polls the store, and hangs on one that has gone.
+    os.environ.setdefault("TORCH_NCCL_DUMP_ON_TIMEOUT", "0")
     nccl: Any = dist.ProcessGroupNCCL
     options = nccl.Options(is_high_priority_stream=True)  # or a prompt's kernels would hold its sums up
     link = Link(nccl(meeting.part("cards"), meeting.rank, meeting.size, options))

@@ -19,10 +19,9 @@ def whole_rows(share: Share, capacity: Capacity) -> tuple[Config, Capacity]:
 
 def card_bytes(share: Share, capacity: Capacity) -> int:
     config = share.weights.config
-    total = NCCL_BYTES + 4 * capacity.tokens * config.width
+    total = NCCL_BYTES + share.staged * 4 * capacity.tokens * config.width
     if not share.staged and share.rank == 0:
         total += scratch_bytes(*whole_rows(share, capacity))
     if not share.staged and capacity.tokens >= GPU_HALVED:
-        early = early_capacity(capacity)
-        total += scratch_bytes(config, early) + 4 * early.tokens * config.width
+        total += scratch_bytes(config, early_capacity(capacity))
     return total

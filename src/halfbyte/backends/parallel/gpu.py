@@ -44,7 +44,8 @@ class GpuRank(GpuBackend):
         self.sampler = PartSampler(card, self.scratch, share.scores, link)
         if link.rank == 0:
             config, few = whole_rows(share, capacity)
-            self._whole = Sampler(card, Scratch(card, config, few), config.vocab_size)
+            # With a `Card` of its own, since the two samplers name their graphs alike.
+            self._whole = Sampler(Card(), Scratch(card, config, few), config.vocab_size)
         if capacity.tokens >= GPU_HALVED:
             half = early_capacity(capacity)
             scratch = Scratch(card, self.config, half)
@@ -72,7 +73,7 @@ class GpuRank(GpuBackend):
             forward(cast(Any, InTurn(self._halves)), self.weights)
             return
         if staged and link.rank + 1 < link.size:
-            link.receive(self.ops.part, link.rank + 1)
+            link.receive(self.ops.rows(self.ops.handed), link.rank + 1)
         super().run(size)
         if staged and link.rank:
             link.send(self.ops.rows(self.scratch.get("residual")), link.rank - 1)

@@ -27,18 +27,15 @@ class RankOps(GpuOps):
         self.link: Link | None = None
         self._share = share
         self._arriving: Wait | None = None
-        self._part = torch.zeros(max(tokens, FEW_TOKENS) * self.config.width, device=card.device)
-        self._owned = torch.zeros(max(tokens, FEW_TOKENS), 1, device=card.device)
+        tokens = max(tokens, FEW_TOKENS)
+        self._owned = torch.zeros(tokens, 1, device=card.device)
+        # With whole layers, the residual from the rank before.
+        self.handed = torch.zeros(share.staged * tokens * self.config.width, device=card.device)
         cache = 0 if card.interpreted else torch.cuda.get_device_properties(card.device).L2_cache_size
         self._warmed_bytes = min(_WARMED_BYTES, cache // 2) or _WARMED_BYTES
 
     def rows(self, buffer: torch.Tensor) -> torch.Tensor:
         return buffer[: self.size.tokens * self.config.width].view(self.size.tokens, -1)
-
-    @property
-    def part(self) -> torch.Tensor:
-        """This rank's part of a sum or, with whole layers, the residual from the rank before."""
-        return self.rows(self._part)
 
     def embed(self, embedding: Matrix) -> Residual:
         own, scratch = self._share.embedded, self.scratch
@@ -50,7 +47,7 @@ class RankOps(GpuOps):
         if not self._share.staged:
             self._start(self.rows(x.values).mul_(self._owned[: self.size.tokens]))
         elif not own:
-            self.rows(x.values).copy_(self.part)
+            self.rows(x.values).copy_(self.rows(self.handed))
         return x
 
     def qkv(self, x: Residual, attention: Attention) -> torch.Tensor:
@@ -72,9 +69,14 @@ class RankOps(GpuOps):
     def accumulate(self, x: Residual, delta: Projection | Sum) -> Residual:
         if self._share.staged:
             return super().accumulate(x, delta)
-        self.evaluate(delta, self._part)
-        self._start(self.part)
-        return super().accumulate(x, Sum(extra=self._part))
+        # Rank 0 adds to the residual and the others overwrite theirs, so the sum is the new residual.
+        keep, scale = self._share.rank == 0, self.config.residual_scale
+        if isinstance(delta, Sum):
+            self._sum(x.values, delta, keep, scale)
+        else:
+            self._multiply("out", delta, x.values, scale, add=keep)
+        self._start(self.rows(x.values))
+        return x
 
     def logits(self, x: Residual, head: Normed) -> torch.Tensor:
         self._arrive(head.matrix)
@@ -84,15 +86,17 @@ class RankOps(GpuOps):
         self._arriving = self.link.reduction(values)() if self.link else lambda: None
 
     def _arrive(self, matrix: Matrix) -> None:
+        if self._arriving:
+            self._warm(matrix)
+            self._arriving()
+            self._arriving = None
+
+    def _warm(self, matrix: Matrix) -> None:
         """In decoding, all that can be done without the sum is to fetch the weights that come next."""
-        if self._arriving is None:
-            return
         if self.size.tokens <= FEW_TOKENS:
             nbytes = min(matrix.nbytes, self._warmed_bytes)
             grid = (cdiv(nbytes, 32 * _TILE.depth),)
             self.card.launch(kernels.warm, grid, _TILE, self.resident.slabs[matrix], nbytes, self._owned)
-        self._arriving()
-        self._arriving = None
 
 
 class InTurn:

@@ -47,7 +47,6 @@ class Meeting:
             _await(self.store, f"arrived {rank}", rank, self.processes.get(rank))
 
     def tidy(self) -> None:
-        """Once every link is up, nothing needs the store."""
         if self.folder:
             shutil.rmtree(self.folder, ignore_errors=True)
 
@@ -56,7 +55,6 @@ class Meeting:
             process.kill()
         for process in self.processes.values():
             process.wait()
-        self.tidy()
 
 
 def start_here(size: int, cores: Sequence[set[int]] = ()) -> Meeting:
