@@ -28,7 +28,10 @@ def span(tokens, start, outputs, sequence=0):
     return Span(tokens, start, outputs, np.array([[0, 1], [0, 1]], np.int32) + 2 * sequence)
 
 
-@pytest.fixture(scope="module", params=["tensor", "expert", "layer"])
+@pytest.fixture(
+    scope="module",
+    params=["expert", *(pytest.param(rule, marks=pytest.mark.slow) for rule in ("tensor", "layer"))],
+)
 def ranks(request):
     make, usual = partial(rig.with_small_halves, rig.source(CONFIG)), gpu.GPU_HALVED
     backend = rig.start(make, request.param, (1, 1), tokens=128, card="")

@@ -57,21 +57,18 @@ class GpuRank(GpuBackend):
         return RankOps(self.card, self.resident, self.scratch, self._share, self.capacity.tokens)
 
     def forward(self, spans: Sequence[Span]) -> None:
-        self._halves = [self.ops]
-        if self._early and sum(len(span.tokens) for span in spans) >= GPU_HALVED:
-            early, spans = halve(spans)
-            step = Step(early_capacity(self.capacity))
-            step.fill(early)
-            self.card.send(step.memory, self._early.scratch.get("step", torch.int32))
-            self._early.size = step_size(int(step.counts[0]), len(early), 0)
-            self._halves.insert(0, self._early)
-        super().forward(spans)
+        if not self._early or sum(len(span.tokens) for span in spans) < GPU_HALVED:
+            return super().forward(spans)
+        early, late = halve(spans)
+        step = Step(early_capacity(self.capacity))
+        step.fill(early)
+        self.card.send(step.memory, self._early.scratch.get("step", torch.int32))
+        self._early.size = step_size(int(step.counts[0]), len(early), 0)
+        self.begin(late)
+        forward(cast(Any, InTurn([self._early, self.ops])), self.weights)
 
     def run(self, size: Size) -> None:
         link, staged = self._link, self._share.staged
-        if len(self._halves) > 1:
-            forward(cast(Any, InTurn(self._halves)), self.weights)
-            return
         if staged and link.rank + 1 < link.size:
             link.receive(self.ops.rows(self.ops.handed), link.rank + 1)
         super().run(size)
@@ -104,7 +101,7 @@ class GpuRank(GpuBackend):
                 link.receive(whole[tokens.start : tokens.stop], rank)
 
     def close(self) -> None:
-        for name in ("_whole", "_early", "_halves", "_link"):
+        for name in ("_whole", "_early", "_link"):
             vars(self).pop(name, None)
         super().close()
 
