@@ -64,12 +64,14 @@ def test_the_check_command_notices_a_faulty_kernel(tmp_path, monkeypatch, broken
     monkeypatch.setattr(check_command, "STEPS", {"prompt": [9], "single tokens": [1]})
     monkeypatch.setattr(check_command, "TIMED", [(2, 0)])
     monkeypatch.setattr(check_command, "REPEATS", 1)
-    if broken:
-        launch = Card.launch
-        monkeypatch.setattr(
-            Card, "launch", lambda card, kernel, *rest: kernel is vector.dense or launch(card, kernel, *rest)
-        )
+    launch = Card.launch
+
+    def faulty(card, kernel, grid, tile, *args):
+        launch(card, kernel, grid, tile, *args)
+        if broken and kernel is vector.dense:
+            args[2][::2] += 5
+
+    monkeypatch.setattr(Card, "launch", faulty)
     result = CliRunner().invoke(check_command.command, [str(tmp_path / "speck.gguf"), "-t", "1"])
-    assert "tokens a second" in result.output
-    assert ("The GPU agrees" in result.output) != broken
+    assert ("The GPU agrees" in result.output) == ("tokens a second" in result.output) == (not broken)
     assert not broken or "disagrees with the CPU (" in str(result.exception)

@@ -11,6 +11,7 @@ from tests.gpu import rig
 def no_card(monkeypatch, request):
     if "real" not in request.node.name:
         monkeypatch.setattr(power.torch.cuda, "is_available", lambda: False)
+        monkeypatch.setattr(power, "SHORTEST", 0)
 
 
 def fake_nvml(monkeypatch, energy):
@@ -27,6 +28,15 @@ def test_an_energy_counter(monkeypatch):
         meter.watch_nvidia("GPU-0")
         time.sleep(0.01)
     assert meter.joules == 3.5 and 0 < meter.watts < 350
+
+
+def test_a_moment_is_too_short_to_measure(monkeypatch):
+    millijoules = iter([1000, 4500])
+    fake_nvml(monkeypatch, lambda _: next(millijoules))
+    monkeypatch.setattr(power, "SHORTEST", 3600)
+    with power.Meter() as meter:
+        meter.watch_nvidia("GPU-0")
+    assert meter.joules is None and meter.watts is None
 
 
 def test_a_card_that_tells_only_its_power(monkeypatch):
@@ -56,5 +66,5 @@ def test_amd_sensors(tmp_path, monkeypatch, name, watts):
 @pytest.mark.skipif(not rig.HAS_CARD, reason="needs a card")
 def test_the_real_card():
     with power.Meter() as meter:
-        time.sleep(0.5)
+        time.sleep(0.6)
     assert meter.peak_bytes > 0 and 1 < meter.watts < 2000

@@ -32,12 +32,6 @@ def begin(backend, tokens, spread=1.0):
     return x, rig.take(x.values, *values.shape)
 
 
-def evaluate(backend, delta, shape):
-    out = torch.full((backend.capacity.tokens * shape[1],), np.nan, device=backend.card.device)
-    backend.ops.evaluate(delta, out)
-    return rig.take(out, *shape)
-
-
 def choices(routed, tokens, config):
     chosen, gates = (rig.take(part, tokens, config.experts_used) for part in (routed.chosen, routed.gates))
     return chosen.astype(int), gates
@@ -93,7 +87,9 @@ def check_experts(weights, counts):
     for tokens in counts:
         x, values = begin(backend, tokens)
         routed = backend.ops.route(x, layer.router)
-        actual = evaluate(backend, backend.ops.experts(routed, layer.experts), values.shape)
+        x.values.zero_()
+        x = backend.ops.settle(backend.ops.accumulate(x, backend.ops.experts(routed, layer.experts)))
+        actual = rig.take(x.values, *values.shape)
         normed = reference.rms_norm(values, layer.router.norm, 1e-5)
         rounded, bound = rounding(layer.experts.each[0].down.form, tokens)
         expected = reference.mix_experts(

@@ -219,13 +219,6 @@ class GpuOps:
             self._sum(x.values, x.take_pending(), keep=True, scale=self.config.residual_scale)
         return x
 
-    def evaluate(self, delta: Projection | Sum, out: torch.Tensor) -> None:
-        """Store a delta as float32 [tokens, width]. `Sum(extra=out)` is then the same delta."""
-        if isinstance(delta, Sum):
-            self._sum(out, delta, keep=False, scale=1.0)
-        else:
-            self._multiply("out", delta, out)
-
     def _normalize(
         self, x: Residual, norm: torch.Tensor, form: Form, outputs_only: bool = False
     ) -> torch.Tensor:

@@ -13,6 +13,7 @@ import torch
 
 PCI_DEVICES = Path("/sys/bus/pci/devices")
 INTERVAL = 0.05  # seconds between readings of a card that tells only its power
+SHORTEST = 0.5  # seconds; cards update these figures only about ten times a second
 
 
 class Meter:
@@ -41,7 +42,9 @@ class Meter:
     def __exit__(self, *error: object) -> None:
         self._stack.close()
         seconds = time.perf_counter() - self._start
-        if self.joules is not None:
+        if seconds < SHORTEST:
+            self.watts = self.joules = None
+        elif self.joules is not None:
             self.watts = self.joules / seconds
         elif self.watts is not None:
             self.joules = self.watts * seconds
