@@ -111,22 +111,23 @@ class Matrix:
 
         def measure(server: Server) -> tuple[float, float]:
             first, _, _ = complete(server.url, prompt=self._prompt(16), n_predict=1)
-            complete(server.url, prompt=self._prompt(512), n_predict=8)
+            complete(server.url, prompt=self._prompt(64), n_predict=8)
             return first - server.started, server.peak_bytes() / 1e9
 
-        for label, file in (("4 layers", SMALL), ("20b", FULL)):
-            for cached in (False, True):
-                ours, peer = self._on_both(file, measure, cached)
-                yield Cell(
-                    f"{label}, first token, file {'cached' if cached else 'on disk'}", ours[0], peer[0], "s"
-                )
-        yield Cell("20b, server's peak memory", ours[1], peer[1], "GB")
+        for cached in (False, True):
+            ours, peer = np.median([self._on_both(FULL, measure, cached) for _ in range(3)], 0).tolist()
+            yield Cell(f"20b, first token, file {'cached' if cached else 'on disk'}", ours[0], peer[0], "s")
+        yield Cell("20b, the server's peak memory", ours[1], peer[1], "GB")
 
     def command_line(self) -> Iterator[Cell]:
         def seconds(*words: object, **environment: str) -> float:
             start = time.perf_counter()
             subprocess.run(
-                [*HALFBYTE, *map(str, words)], check=True, capture_output=True, env=os.environ | environment
+                [*HALFBYTE, *map(str, words)],
+                check=True,
+                input=b"",
+                capture_output=True,
+                env=os.environ | environment,
             )
             return time.perf_counter() - start
 
@@ -138,7 +139,7 @@ class Matrix:
             "cpu",
             "-t",
             self.threads,
-            "--ignore-eos",
+            *("--seed", 0, "--speculate", "off"),
             "-n",
         )
         with tempfile.TemporaryDirectory() as empty:
@@ -185,10 +186,11 @@ class Matrix:
     def _on_both(self, file: str, measure, cached: bool = True) -> list:
         results = []
         for command in (
-            [*HALFBYTE, "serve", "--device", "cpu", "--no-speculate"],
+            [*HALFBYTE, "serve", "--device", "cpu", "--speculate", "off"],
             [self.peer / "llama-server"],
         ):
             _set_cached(self.models / file, cached)
+            time.sleep(5)  # in a virtual machine, memory just freed is quicker to get back
             with self._serving(command, file) as server:
                 results.append(measure(server))
         return results

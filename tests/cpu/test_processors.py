@@ -28,6 +28,7 @@ PATHS = {  # the triple, the features, the path chosen and an instruction that i
 
 llvm.initialize_all_targets()
 llvm.initialize_all_asmprinters()
+llvm.initialize_native_asmparser()
 
 
 @pytest.mark.parametrize(

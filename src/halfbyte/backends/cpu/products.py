@@ -7,9 +7,16 @@ import numpy as np
 from halfbyte import system
 from halfbyte.backends.cpu.kernels import routing
 from halfbyte.backends.cpu.kernels.inputs import BLOCK_BYTES, prepare
-from halfbyte.backends.cpu.kernels.products import GROUP_LIMIT, GROUP_WORDS, gate_up, product
+from halfbyte.backends.cpu.kernels.products import (
+    GROUP_LIMIT,
+    GROUP_WORDS,
+    MOST_EXPANDED_BLOCKS,
+    gate_up,
+    product,
+)
 from halfbyte.backends.cpu.kernels.tiles import MOST_TOKENS, tile_product
 from halfbyte.backends.cpu.table import ONCE, Table
+from halfbyte.formats.tensor import Form
 from halfbyte.model.config import Config
 from halfbyte.model.layout import ROW_MULTIPLE, Layout
 from halfbyte.model.weights import Experts, Matrix
@@ -140,9 +147,11 @@ class Products:
         return Buffer(mixed, tokens)
 
     def _shape(self, layout: Layout, offset: int) -> np.ndarray:
-        form = layout.form
+        form, counts = layout.form, range(1, MOST_TOKENS + 1)
+        expands = form == Form.MXFP4 and layout.blocks <= MOST_EXPANDED_BLOCKS
         return self._table.block(
             *(offset, offset + layout.scales_at, offset + layout.bias_at, layout.rows, layout.blocks),
-            *(form.code_bytes, form.scale_bytes, layout.blocks * BLOCK_BYTES[form]),
-            *(tile_product(form, tokens) for tokens in range(1, MOST_TOKENS + 1)),
+            *(form.code_bytes, form.scale_bytes, layout.blocks * BLOCK_BYTES[form], expands),
+            *(tile_product(form, tokens) for tokens in counts),
+            *(tile_product(form, tokens, expanded=True) for tokens in counts if expands),
         )

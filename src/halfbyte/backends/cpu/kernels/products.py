@@ -6,7 +6,7 @@ while the next rows are prefetched.
 """
 
 from halfbyte.backends.cpu.kernels.inputs import BLOCK_BYTES, encode
-from halfbyte.backends.cpu.kernels.tiles import MOST_TOKENS, TILES
+from halfbyte.backends.cpu.kernels.tiles import EXPANDED_BYTES, MOST_TOKENS, TILES, expand
 from halfbyte.backends.cpu.simd.grid import Value, down
 from halfbyte.backends.cpu.simd.lanes import as_float, exp, maximum, minimum
 from halfbyte.backends.cpu.simd.memory import (
@@ -25,11 +25,16 @@ from halfbyte.model.layout import ROW_MULTIPLE, TILE
 GROUP_LIMIT = 120  # inputs in a group: they should fit in the second-level cache beside the weights
 MATRIX, FIRST, COUNT, GROUP_WORDS = range(4)  # a group: which matrix, and its run of `order`
 
-# A shape is a block of int64 that describes one matrix in a slab.
-CODES, SCALES, BIAS, ROWS, BLOCKS, CODE_BYTES, SCALE_BYTES, INPUT_BYTES, TILE_PRODUCTS = range(0, 72, 8)
+# A shape is a block of int64 that describes one matrix in a slab. It ends with the addresses of
+# `tile_product` for each count of tokens, and then, if it EXPANDS, those for expanded weights.
+CODES, SCALES, BIAS, ROWS, BLOCKS, CODE_BYTES, SCALE_BYTES, INPUT_BYTES, EXPANDS, TILE_PRODUCTS = range(
+    0, 80, 8
+)
 
 LEAD = 2048  # bytes: enough to cover memory's latency, and a whole number of blocks in every form
 ROW_BYTES = 4 * ROW_MULTIPLE
+MOST_EXPANDED_BLOCKS, PASSES_TO_EXPAND = 128, 4
+COPY_BYTES = TILES * MOST_EXPANDED_BLOCKS * EXPANDED_BYTES
 SUMS_BYTES, LIST_BYTES = GROUP_LIMIT * ROW_BYTES, GROUP_LIMIT * 8
 
 
@@ -52,17 +57,21 @@ def _multiply(
     passes = (count + MOST_TOKENS - 1) // MOST_TOKENS
     size, longer = divmod(count, passes)  # even passes keep the registers fuller than a short last one
     pace, tile_bytes = (64 + passes - 1) // passes, TILE * code_bytes
+    expands, copy = get_long(shape + EXPANDS) and passes >= PASSES_TO_EXPAND, scratch(COPY_BYTES)
+    products = shape + TILE_PRODUCTS + (8 * MOST_TOKENS if expands else 0)
     for row in range(first_row, min(first_row + ROW_MULTIPLE, rows), TILES * TILE):
         codes = slab + get_long(shape + CODES) + row * code_bytes
         scales = slab + get_long(shape + SCALES) + row * scale_bytes
         done = 0
+        if expands:
+            expand(codes, blocks, copy)
         for turn in range(passes):
             tokens = size + (turn < longer)
             out = sums + done * ROW_BYTES + 4 * (row - first_row)
             # One pass prefetches just ahead of itself. Several share out the next tiles.
             lead = LEAD if passes == 1 else TILES * tile_bytes + turn * tile_bytes // passes
-            function = get_long(shape + TILE_PRODUCTS + 8 * (tokens - 1))
-            invoke(function, (codes, scales, blocks, addresses + 8 * done, out, lead, pace))
+            function = get_long(products + 8 * (tokens - 1))
+            invoke(function, (codes, scales, copy, blocks, addresses + 8 * done, out, lead, pace))
             done += tokens
     return order, count, first_row, slab + get_long(shape + BIAS) + 4 * first_row
 

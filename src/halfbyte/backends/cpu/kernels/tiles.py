@@ -9,6 +9,7 @@ from functools import cache
 
 from halfbyte.backends.cpu.kernels.inputs import BLOCK_BYTES, FIRST_SUM, SCALE
 from halfbyte.backends.cpu.simd.forms import (
+    MXFP4,
     Q8,
     block_scales,
     dot4,
@@ -21,20 +22,34 @@ from halfbyte.backends.cpu.simd.grid import across, down
 from halfbyte.backends.cpu.simd.lanes import fma, zeros
 from halfbyte.backends.cpu.simd.memory import get_long, load_words, prefetch, splat, splat_word, store
 from halfbyte.backends.cpu.simd.processor import PROCESSOR
-from halfbyte.formats.tensor import Form
+from halfbyte.formats.tensor import BLOCK, Form
+from halfbyte.jit import inline
 from halfbyte.model.layout import ROW_MULTIPLE, TILE
 
 TILES, MOST_TOKENS = PROCESSOR.product_tile
+EXPANDED_BYTES = TILE * BLOCK
+
+
+@inline
+def expand(codes: int, blocks: int, target: int) -> None:
+    """Turn MXFP4 tiles into bytes once, for many passes to share."""
+    for block in range(TILES * blocks):
+        for word in range(4):
+            at = target + block * EXPANDED_BYTES + 64 * word
+            store(at, weight_bytes(MXFP4, codes + block * 16 * TILE, word, 0))
+            store(at + 256, weight_bytes(MXFP4, codes + block * 16 * TILE, word, 1))
 
 
 @cache
-def tile_product(weights: Form, tokens: int) -> Callable[..., None]:
+def tile_product(weights: Form, tokens: int, expanded: bool = False) -> Callable[..., None]:
     form, words, input_bytes = int(weights), weights.code_bytes // 4, BLOCK_BYTES[weights]
     code_bytes, scale_bytes = TILE * weights.code_bytes, TILE * weights.scale_bytes
     is_integer, word_inputs, lines = form <= Q8, input_bytes // words, words // 4
 
-    def product(codes: int, scales: int, blocks: int, inputs: int, out: int, lead: int, pace: int) -> None:
-        """`inputs` lists each token's address.
+    def product(
+        codes: int, scales: int, copy: int, blocks: int, inputs: int, out: int, lead: int, pace: int
+    ) -> None:
+        """`inputs` lists each token's address. `copy` is what `expand` made, if the weights are `expanded`.
 
         Each tile is a stream of prefetches, `lead` bytes in front and `pace` bytes for each line read.
         """
@@ -52,7 +67,11 @@ def tile_product(weights: Form, tokens: int) -> Callable[..., None]:
                 for word in range(4):
                     prefetch(w + across(lead, pace, lines))
                     lead += lines * pace
-                    low, high = weight_bytes(form, w_block, word, 0), weight_bytes(form, w_block, word, 1)
+                    if expanded:
+                        at = down(copy + block * EXPANDED_BYTES + 64 * word, blocks * EXPANDED_BYTES, TILES)
+                        low, high = load_words(at), load_words(at + 256)
+                    else:
+                        low, high = weight_bytes(form, w_block, word, 0), weight_bytes(form, w_block, word, 1)
                     sums = dot4(form, sums, low, splat_word(x_block + 4 * word))
                     sums = dot4(form, sums, high, splat_word(x_block + (16 + 4 * word)))
                 scale = block_scales(form, s + block * scale_bytes, splat(x_block + SCALE))

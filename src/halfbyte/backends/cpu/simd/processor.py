@@ -165,11 +165,18 @@ class Avx2(_X86):
             weights = call(b, "llvm.abs.v64i8", BYTES, weights, ir.IntType(1)(0))
         pairs = self.each_register(b, "llvm.x86.avx2.pmadd.ub.sw", SHORTS, weights, inputs)
         if form == Form.Q8:
-            return b.add(sums, self._widen(b, pairs))
-        return b.bitcast(b.add(b.bitcast(sums, SHORTS), pairs), INTS)
+            return self._settle(b, b.add(sums, self._widen(b, pairs)))
+        return self._settle(b, b.bitcast(b.add(b.bitcast(sums, SHORTS), pairs), INTS))
 
     def last_sum(self, b: Builder, form: int, sums: Value) -> Value:
         return sums if form == Form.Q8 else self._widen(b, b.bitcast(sums, SHORTS))
+
+    def _settle(self, b: Builder, sums: Value) -> Value:
+        """An empty instruction. Without it LLVM regroups the additions, and runs out of registers."""
+        halves = [shuffle(b, sums, sums, range(first, first + 8)) for first in (0, 8)]
+        kind = ir.FunctionType(halves[0].type, [halves[0].type])
+        low, high = (b.asm(kind, "", "=x,0", [half], side_effect=False) for half in halves)
+        return shuffle(b, low, high, range(LANES))
 
     def _widen(self, b: Builder, pairs: Value) -> Value:
         return self.each_register(b, "llvm.x86.avx2.pmadd.wd", INTS, pairs, fill(b, SHORTS, 1))
