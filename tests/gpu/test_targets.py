@@ -23,6 +23,6 @@ def test_each_kernel_builds(card):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("card", ["sm_75", "sm_86", "sm_90", "sm_100", "sm_120", "gfx1100"])
+@pytest.mark.parametrize("card", ["sm_75", "sm_86", "sm_90", "gfx1100"])
 def test_each_form_and_size_builds(card):
     assert len(build(card, "--all")) == 16

@@ -104,8 +104,9 @@ def interpreter_tiles() -> dict[str, Tile]:
 @cache
 def fit(tile: Tile, form: Form, shared_bytes: int) -> Tile:
     """Shorten a matrix kernel's pipeline and turns until its loads fit in shared memory."""
-    weights = tile.rows * (form.code_bytes + 4 * form.scale_bytes) / BLOCK
-    while tile.stages * tile.depth * (weights + 2 * tile.tokens) > shared_bytes:
+    column = tile.rows * (form.code_bytes + 4 * form.scale_bytes) / BLOCK + 2 * tile.tokens
+    # For some tiles, Triton passes the expanded weights through shared memory in place of one stage.
+    while ((tile.stages - 1) * column + max(column, 2 * tile.rows)) * tile.depth > shared_bytes:
         if tile.stages > 3 or tile.depth == BLOCK:
             tile = replace(tile, stages=tile.stages - 1)
         else:
