@@ -66,7 +66,8 @@ class Matrix:
         yield from self._bench("4 layers", SMALL, "-p 4096 -n 0")
 
     def depth(self) -> Iterator[Cell]:
-        yield from self._bench("4 layers", SMALL, "-p 512 -n 32 -d 8192,32768")
+        yield from self._bench("4 layers", SMALL, "-p 512 -n 32 -d 8192")
+        yield from self._bench("4 layers", SMALL, "-p 512 -n 32 -d 32768", attention="on")
 
     def weights(self) -> Iterator[Cell]:
         for kind in ("Q4_K_M", "F16", "BF16"):
@@ -158,6 +159,7 @@ class Matrix:
         repeats: int = 2,
         peer: Path | None = None,
         environment: dict[str, str] | None = None,
+        attention: str = "off,on",
     ) -> Iterator[Cell]:
         def speeds(*command: object) -> dict[str, float]:
             """The best for each test, where several settings were tried."""
@@ -179,7 +181,7 @@ class Matrix:
                 best[name] = max(best.get(name, 0), statistics.median(row["samples_ts"]))
             return best
 
-        theirs = speeds((peer or self.peer) / "llama-bench", "-fa", "off,on")
+        theirs = speeds((peer or self.peer) / "llama-bench", "-fa", attention)
         for name, ours in speeds(*HALFBYTE, "bench", "--device", "cpu").items():
             yield Cell(f"{label}, {name}", ours, theirs[name])
 

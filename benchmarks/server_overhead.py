@@ -15,11 +15,10 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
-import httpx
 import psutil
 
 import halfbyte
-from benchmarks.servers import HALFBYTE, serving
+from benchmarks.servers import HALFBYTE, client, serving
 from halfbyte.chat import Message, Request
 from halfbyte.engine.job import Job, Sampling
 
@@ -40,8 +39,6 @@ SCHEMAS = {
 }
 
 Runs = dict[str, Callable[[], int]]  # each returns the tokens that it generated
-# llama-server closes a connection after a stream, which races with a client that reuses it.
-client = httpx.Client(timeout=3600, trust_env=False, limits=httpx.Limits(max_keepalive_connections=0))
 
 
 def conversation(number: int) -> list[dict[str, str]]:

@@ -35,11 +35,11 @@ def serving(command: Sequence[object], model: Path, *flags: object) -> Iterator[
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     words = [str(word) for word in (*command, "-m", model, "--port", port, *flags)]
-    with tempfile.TemporaryFile("w+") as log, httpx.Client() as client:
+    with tempfile.TemporaryFile("w+") as log:
         started = time.perf_counter()
         server = Server(f"http://127.0.0.1:{port}", subprocess.Popen(words, stdout=log, stderr=log), started)
         try:
-            while not _healthy(client, server.url):
+            while not _healthy(server.url):
                 if server.process.poll() is not None:
                     log.seek(0)
                     raise RuntimeError(f"{' '.join(words)} stopped:\n{log.read()[-2000:]}")
@@ -50,20 +50,21 @@ def serving(command: Sequence[object], model: Path, *flags: object) -> Iterator[
             server.process.wait()
 
 
-def _healthy(client: httpx.Client, url: str) -> bool:
+def _healthy(url: str) -> bool:
     try:
         return client.get(f"{url}/health").status_code == 200
     except httpx.TransportError:
         return False
 
 
-_client = httpx.Client(timeout=3600)
+# llama-server closes a connection after a stream, which races with a client that reuses it.
+client = httpx.Client(timeout=3600, trust_env=False, limits=httpx.Limits(max_keepalive_connections=0))
 
 
 def complete(url: str, **body: object) -> tuple[float, float, int]:
     """Stream /completion. Returns the times of the first event and the last, and the tokens generated."""
     times, last = [], ""
-    with _client.stream("POST", f"{url}/completion", json={"stream": True, **body}) as response:
+    with client.stream("POST", f"{url}/completion", json={"stream": True, **body}) as response:
         response.raise_for_status()
         for line in response.iter_lines():
             if line.startswith("data: {"):

@@ -98,4 +98,4 @@ def _read(path: Path, options: Options) -> Weights:
 
 def _require_pytorch() -> None:
     if not find_spec("torch"):
-        raise DeviceError("several ranks need PyTorch, also on the CPU: pip install 'halfbyte[gpu]'")
+        raise DeviceError("several ranks need PyTorch, also on the CPU; in a clone: pip install '.[gpu]'")

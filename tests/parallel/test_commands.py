@@ -86,7 +86,7 @@ def hosts():
 
 
 def documented_command(model, node):
-    line = re.search(r"^torchrun .*", (ROOT / "docs/parallel.md").read_text(), re.MULTILINE)[0]
+    line = re.search(r"^torchrun .*", (ROOT / "README.md").read_text(), re.MULTILINE)[0]
     line = line.replace("gpt-oss:120b", shlex.quote(str(model))).replace(
         "--node-rank 0", f"--node-rank {node}"
     )

@@ -177,7 +177,7 @@ def test_a_card_is_never_passed_over_in_silence():
         make_plan(weights, broken, Options())
     assert make_plan(weights, broken, Options(device="cpu")).device == "cpu"
     plain = make_plan(weights, replace(machine(24), gpu_extra=False), Options())
-    assert plain.device == "cpu" and "halfbyte[gpu]" in plain.notes[0]
+    assert plain.device == "cpu" and ".[gpu]" in plain.notes[0]
 
 
 def test_the_command_plans_for_a_machine_that_is_only_described(tiny_gguf):

@@ -12,7 +12,7 @@ _OTHER_TENSORS = ("attn_q", "attn_k", "attn_v", "attn_output", "ffn_gate_inp")
 def choose_card(hardware: Hardware, options: Options, notes: list[str]) -> Card | None:
     """Never falls back to the CPU without a word."""
     card = hardware.cards[0] if hardware.cards else None
-    install = "install the gpu extra (pip install 'halfbyte[gpu]')"
+    install = "install the gpu extra (in a clone: pip install '.[gpu]')"
     if options.wants_cpu:
         return None
     if card and hardware.gpu_extra:
