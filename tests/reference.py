@@ -143,7 +143,8 @@ def mix_experts(x, chosen, shares, experts, config, rounding=lambda x: x):
     return result
 
 
-def logits(weights, tokens):
+def logits(weights, tokens, last=0):
+    """With `last`, only so many tokens get past the first layer's keys. Later layers must then slide."""
     config, positions = weights.config, np.arange(len(tokens))
     x = values_of(weights.embedding)[0][tokens] * config.embedding_scale
     for layer, sliding in zip(weights.layers, config.sliding, strict=True):
@@ -153,6 +154,7 @@ def logits(weights, tokens):
         )
         q, k, v = np.split(qkv, [config.heads, config.heads + config.kv_heads], 1)
         q, k = rotate(q, positions, config.rope), rotate(k, positions, config.rope)
+        q, x, positions = q[-last:], x[-last:], positions[-last:]
         heads = attend(q, k, v, attention.sinks, config.window * sliding, config.score_scale)
         x = x + config.residual_scale * linear(heads, attention.out)
         normed = rms_norm(x, layer.router.norm, config.norm_eps)

@@ -1,5 +1,7 @@
 """The whole CPU back end against the float64 model."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -18,8 +20,8 @@ TOKENS = np.random.default_rng(0).integers(0, GPT_OSS.vocab_size, 700)
 def start():
     engines = []
 
-    def start(weights, threads=1, tokens=256, speculate=False, **types):
-        capacity = Capacity.sized(2048, weights.config.window, tokens, 4)
+    def start(weights, threads=1, tokens=256, speculate=False, ctx_size=2048, **types):
+        capacity = Capacity.sized(ctx_size, weights.config.window, tokens, 4)
         engines.append(Engine(CpuBackend(weights, Capacity(**vars(capacity) | types), threads), speculate))
         return engines[-1]
 
@@ -71,3 +73,15 @@ def test_decoding_after_a_prefill_matches_the_reference(start):
     expected = np.log(reference.softmax(reference.logits(weights, [*TOKENS, *tokens[:-1]])[-40:]))
     errors = np.abs(expected[range(40), tokens] - [one.logprob for one in sampled])
     assert np.median(errors) < 2e-3
+
+
+def test_the_whole_context(start):
+    config = replace(GPT_OSS, width=64, heads=2, kv_heads=1, sliding=(False, True), score_scale=0.5)
+    weights, length = reference.random_weights(config, Form.F32, Form.F16), config.context_length
+    tokens = np.random.default_rng(0).integers(0, config.vocab_size, length - 1)
+    *_, end = start(weights, 2, 2048, ctx_size=length).stream(Job(tokens, Sampling(logprobs=20)))
+    expected = np.log(reference.softmax(reference.logits(weights, tokens, last=config.window)[-1]))
+    assert end.finish == "length"
+    assert dict(end.sampled.top) == pytest.approx(
+        {token: expected[token] for token, _ in end.sampled.top}, abs=5e-3
+    )
