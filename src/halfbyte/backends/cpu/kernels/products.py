@@ -49,7 +49,8 @@ def _multiply(
     slab = get_long(slabs + 8 * get_int(group, MATRIX))
     order, count = order + 4 * get_int(group, FIRST), get_int(group, COUNT)
 
-    addresses = scratch(LIST_BYTES)
+    bias, addresses = slab + get_long(shape + BIAS) + 4 * first_row, scratch(LIST_BYTES)
+    prefetch(down(bias, 64, 4))  # or waiting for it at the end would let the stream of weights run dry
     for i in range(count):
         set_long(addresses + 8 * i, inputs + get_int(order, i) // fan_out * get_long(shape + INPUT_BYTES))
 
@@ -73,7 +74,7 @@ def _multiply(
             function = get_long(products + 8 * (tokens - 1))
             invoke(function, (codes, scales, copy, blocks, addresses + 8 * done, out, lead, pace))
             done += tokens
-    return order, count, first_row, slab + get_long(shape + BIAS) + 4 * first_row
+    return order, count, first_row, bias
 
 
 def product(

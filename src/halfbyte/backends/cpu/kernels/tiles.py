@@ -28,6 +28,7 @@ from halfbyte.model.layout import ROW_MULTIPLE, TILE
 
 TILES, MOST_TOKENS = PROCESSOR.product_tile
 EXPANDED_BYTES = TILE * BLOCK
+STREAM_LEAD = 6144  # bytes that a lone stream needs in flight to cover memory's latency
 
 
 @inline
@@ -45,43 +46,53 @@ def tile_product(weights: Form, tokens: int, expanded: bool = False) -> Callable
     form, words, input_bytes = int(weights), weights.code_bytes // 4, BLOCK_BYTES[weights]
     code_bytes, scale_bytes = TILE * weights.code_bytes, TILE * weights.scale_bytes
     is_integer, word_inputs, lines = form <= Q8, input_bytes // words, words // 4
+    # With few tokens memory is the limit, and it is read fastest as one stream: a tile at a time.
+    is_stream = tokens <= MOST_TOKENS // 2
+    tiles = 1 if is_stream else TILES
 
     def product(
         codes: int, scales: int, copy: int, blocks: int, inputs: int, out: int, lead: int, pace: int
     ) -> None:
         """`inputs` lists each token's address. `copy` is what `expand` made, if the weights are `expanded`.
 
-        Each tile is a stream of prefetches, `lead` bytes in front and `pace` bytes for each line read.
+        Each tile's prefetches run `lead` bytes in front, and move `pace` bytes for each line read.
         """
-        tile_bytes = blocks * code_bytes
-        w, s = down(codes, tile_bytes, TILES), down(scales, blocks * scale_bytes, TILES)
-        x = get_long(across(inputs, 8, tokens))
-        totals = zeros(w, x)
-        for block in range(blocks):
-            w_block, x_block = w + block * code_bytes, x + block * input_bytes
-            if lead == tile_bytes:  # on to the next call's tiles
-                lead = TILES * tile_bytes
-            if is_integer:
-                prefetch(s + (lead >> 4))  # scales take a sixteenth of the room that codes do
-                sums = start_sums(form, w, x_block + FIRST_SUM)
-                for word in range(4):
-                    prefetch(w + across(lead, pace, lines))
-                    lead += lines * pace
-                    if expanded:
-                        at = down(copy + block * EXPANDED_BYTES + 64 * word, blocks * EXPANDED_BYTES, TILES)
-                        low, high = load_words(at), load_words(at + 256)
-                    else:
-                        low, high = weight_bytes(form, w_block, word, 0), weight_bytes(form, w_block, word, 1)
-                    sums = dot4(form, sums, low, splat_word(x_block + 4 * word))
-                    sums = dot4(form, sums, high, splat_word(x_block + (16 + 4 * word)))
-                scale = block_scales(form, s + block * scale_bytes, splat(x_block + SCALE))
-                totals = fma(finish_sums(form, sums), scale, totals)
-            else:
-                for word in range(words):
-                    prefetch(w + lead)
-                    lead += pace
-                    weight = load_words(w_block + 64 * word)
-                    totals = dot_word(form, totals, weight, x_block + word * word_inputs)
-        store(down(out, 4 * TILE, TILES) + across(0, 4 * ROW_MULTIPLE, tokens), totals)
+        if is_stream:  # as constants, they cost the loop no registers
+            lead, pace = STREAM_LEAD, 64
+        tile_bytes, x = blocks * code_bytes, get_long(across(inputs, 8, tokens))
+        for tile in range(0, TILES, tiles):
+            w = down(codes + tile * tile_bytes, tile_bytes, tiles)
+            s = down(scales + tile * blocks * scale_bytes, blocks * scale_bytes, tiles)
+            e = down(copy + tile * blocks * EXPANDED_BYTES, blocks * EXPANDED_BYTES, tiles)
+            totals, ahead = zeros(w, x), lead
+            for block in range(blocks):
+                w_block, x_block = w + block * code_bytes, x + block * input_bytes
+                if tiles > 1 and ahead == tile_bytes:  # on to the tiles that come next
+                    ahead = tiles * tile_bytes
+                if is_integer:
+                    prefetch(s + (ahead >> 4))  # scales take a sixteenth of the room that codes do
+                    sums = start_sums(form, w, x_block + FIRST_SUM)
+                    for word in range(4):
+                        prefetch(w + across(ahead, pace, lines))
+                        ahead += lines * pace
+                        if expanded:
+                            at = e + (block * EXPANDED_BYTES + 64 * word)
+                            low, high = load_words(at), load_words(at + 256)
+                        else:
+                            low = weight_bytes(form, w_block, word, 0)
+                            high = weight_bytes(form, w_block, word, 1)
+                        sums = dot4(form, sums, low, splat_word(x_block + 4 * word))
+                        sums = dot4(form, sums, high, splat_word(x_block + (16 + 4 * word)))
+                    scale = block_scales(form, s + block * scale_bytes, splat(x_block + SCALE))
+                    totals = fma(finish_sums(form, sums), scale, totals)
+                else:
+                    part = zeros(w, x)  # a sum for each block, so that the next need not wait for it
+                    for word in range(words):
+                        prefetch(w + ahead)
+                        ahead += pace
+                        weight = load_words(w_block + 64 * word)
+                        part = dot_word(form, part, weight, x_block + word * word_inputs)
+                    totals = totals + part
+            store(down(out + 4 * TILE * tile, 4 * TILE, tiles) + across(0, 4 * ROW_MULTIPLE, tokens), totals)
 
     return product
