@@ -12,8 +12,7 @@ import numpy as np
 
 from halfbyte import runtime
 from halfbyte.backends.cpu.backend import CpuBackend
-from halfbyte.engine.pages import pages_for
-from halfbyte.model.step import PAGE, Capacity, Span
+from halfbyte.model.step import PAGE, Capacity, Span, pages_for
 from halfbyte.options import Options
 
 

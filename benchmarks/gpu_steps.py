@@ -9,7 +9,7 @@ import torch
 
 from halfbyte.backends.gpu.backend import GpuBackend
 from halfbyte.backends.interface import Draw
-from halfbyte.model.step import PAGE, Capacity, Span
+from halfbyte.model.step import Capacity, Span, pages_for
 
 CAPACITY = Capacity.sized(34816, 128, tokens=8192, sequences=32)
 
@@ -24,7 +24,7 @@ class Case:
         return f"{self.sequences} x {self.tokens} tokens at depth {self.depth}"
 
     def spans(self, backend: GpuBackend, seed: int = 0) -> list[Span]:
-        count, random = -(-(self.depth + self.tokens) // PAGE), np.random.default_rng(seed)
+        count, random = pages_for(self.depth + self.tokens), np.random.default_rng(seed)
         pages = np.arange(self.sequences * count, dtype=np.int32).reshape(self.sequences, count)
         tables = np.stack([pages % max(pool, 1) for pool in backend.capacity.pages], 1)
         tokens = random.integers(backend.config.vocab_size, size=(self.sequences, self.tokens)).tolist()

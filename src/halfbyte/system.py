@@ -7,7 +7,7 @@ import os
 import platform
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -87,6 +87,13 @@ def offer_core() -> None:
         os.sched_yield()
 
 
+def memory_nodes(folder: Path = Path("/sys/devices/system/node")) -> list[frozenset[int]]:
+    """The CPUs that this thread may use, by memory node. Only Linux tells."""
+    allowed = os.sched_getaffinity(0) if sys.platform == "linux" else set()
+    nodes = [{int(cpu.name[3:]) for cpu in node.glob("cpu[0-9]*")} for node in folder.glob("node[0-9]*")]
+    return sorted((frozenset(cpus & allowed) for cpus in nodes if cpus & allowed), key=min)
+
+
 def core_groups(count: int) -> list[set[int]]:
     """The CPUs that this thread may use, in equal groups of neighbours. Empty where that cannot be."""
     if sys.platform != "linux" or len(allowed := os.sched_getaffinity(0)) < count:
@@ -101,7 +108,7 @@ def core_groups(count: int) -> list[set[int]]:
 
 
 @contextlib.contextmanager
-def on_cores(cpus: set[int]) -> Iterator[None]:
+def on_cores(cpus: Collection[int]) -> Iterator[None]:
     """Keep this thread to some CPUs. Threads and processes that it starts meanwhile stay there."""
     if sys.platform != "linux" or not cpus:
         yield

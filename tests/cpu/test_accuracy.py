@@ -8,8 +8,7 @@ import numpy as np
 import pytest
 
 import halfbyte
-from halfbyte.engine.pages import pages_for
-from halfbyte.model.step import PAGE, Span
+from halfbyte.model.step import PAGE, Span, pages_for
 from tests import oracle, reference
 
 COMPARED, DEPTH = 1600, 3400  # so the tokens compared are at positions 3,400 to 5,000

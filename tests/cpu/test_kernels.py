@@ -7,14 +7,17 @@ import pytest
 
 from halfbyte.backends.cpu.kernels import routing
 from halfbyte.backends.cpu.ops import CpuOps
-from halfbyte.backends.cpu.products import Buffer, Products, Routed, Selection, slab_addresses
+from halfbyte.backends.cpu.products import Buffer, Products, Routed, Selection
+from halfbyte.backends.cpu.resident import Band, ExpertBands, Resident
 from halfbyte.backends.cpu.simd.processor import PROCESSOR
 from halfbyte.backends.cpu.table import Table
+from halfbyte.backends.cpu.teams import Team
 from halfbyte.backends.cpu.workers import Workers
 from halfbyte.formats.tensor import Form, InMemory, Rows
 from halfbyte.model.packing import pack
 from halfbyte.model.step import PAGE, Capacity, Span
 from halfbyte.model.weights import Matrix
+from halfbyte.progress import silent
 from tests import reference
 from tests.reference import GPT_OSS, GRANITE
 
@@ -23,7 +26,7 @@ REAL_EXPONENTS = (111, 138)
 
 @pytest.fixture(scope="module")
 def workers():
-    workers = Workers(2)
+    workers = Workers([Team(2)])
     yield workers
     workers.close()
 
@@ -44,7 +47,8 @@ def multiply(workers, matrix, x, norm=None):
     table = Table()
     products = Products(table, GPT_OSS, len(x))
     inputs = products.prepare(Buffer(x, every(len(x))), matrix.layout, norm)
-    result = products.dense("result", inputs, matrix, packed(matrix), 0.5)
+    slab = packed(matrix)
+    result = products.dense("result", inputs, [Band(0, matrix.layout, np.array([slab.ctypes.data]))], 0.5)
     table.link()
     workers.run(table.rows)
     return 2 * result.values[:, : matrix.layout.rows]
@@ -131,9 +135,9 @@ def test_routing_and_experts(workers, config, count):
         routed.shares,
     )
     memory = packed(experts)
-    slabs = slab_addresses(experts, memory)
+    slabs = memory.ctypes.data + experts.each[0].nbytes * np.arange(config.experts)
     slabs[chosen[0, 1]] = 0  # computed elsewhere
-    result = Products(table, config, count).experts(routed, experts, slabs)
+    result = Products(table, config, count).experts(routed, ExpertBands.of(experts.each[:1], [slabs]))
     table.link()
     workers.run(table.rows)
 
@@ -152,13 +156,14 @@ def test_attention_over_shuffled_pages(workers, config):
     config = replace(config, width=(config.heads + 2 * config.kv_heads) * 64)
     weights = reference.random_weights(replace(config, experts=1, expert_width=32, vocab_size=1), Form.F32)
     identity = Matrix(Form.F32, (InMemory(Rows.of(np.eye(config.width, dtype=np.float32), Form.F32)),))
-    slabs = {matrix: packed(matrix) for matrix in (identity, weights.embedding)}
+    layers = [replace(layer, attention=replace(layer.attention, qkv=identity)) for layer in weights.layers]
+    resident = Resident(replace(weights, layers=tuple(layers)), [Team(1)])
+    resident.load(silent)
     x = rng.normal(0, 1, (length, config.width)).astype(np.float32)
     pages = np.stack([rng.permutation(length // PAGE + 1) for _ in range(2)]).astype(np.int32)
 
-    for layer, sliding in zip(weights.layers, config.sliding, strict=True):
-        attention = replace(layer.attention, qkv=identity)
-        ops = CpuOps(weights, Capacity(length, 1100, 1, 32, (20, 20)), slabs, None)
+    for layer, sliding in zip(layers, config.sliding, strict=True):
+        attention, ops = layer.attention, CpuOps(resident, Capacity(length, 1100, 1, 32, (20, 20)))
         residual = ops.embed(weights.embedding)
         heads = ops.attend(ops.qkv(residual, attention), attention)
         ops.table.link()

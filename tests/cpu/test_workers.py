@@ -6,6 +6,7 @@ import pytest
 
 from halfbyte.backends.cpu.simd.memory import fetch_add, peek, publish
 from halfbyte.backends.cpu.table import ONCE, Table
+from halfbyte.backends.cpu.teams import Team
 from halfbyte.backends.cpu.workers import Workers
 
 
@@ -24,7 +25,9 @@ def give_up(chunk, stop):
     publish(stop, 7)
 
 
-@pytest.fixture(params=[1, 5])
+@pytest.fixture(
+    params=[[Team(1)], [Team(5)], [Team(2), Team(1), Team(3)]], ids=["alone", "one team", "three teams"]
+)
 def workers(request):
     workers = Workers(request.param)
     yield workers

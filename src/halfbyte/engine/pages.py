@@ -4,13 +4,9 @@ import heapq
 
 import numpy as np
 
-from halfbyte.model.step import FULL, PAGE, SLIDING
+from halfbyte.model.step import FULL, PAGE, SLIDING, pages_for
 
 NO_PAGE = -1
-
-
-def pages_for(tokens: int) -> int:
-    return -(-tokens // PAGE)
 
 
 class Pages:

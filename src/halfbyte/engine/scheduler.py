@@ -9,10 +9,10 @@ from collections import deque
 import numpy as np
 
 from halfbyte.backends.interface import Backend
-from halfbyte.engine.pages import NO_PAGE, Pages, pages_for
+from halfbyte.engine.pages import NO_PAGE, Pages
 from halfbyte.engine.prefixes import Match, Prefixes, common_length
 from halfbyte.engine.sequence import Sequence
-from halfbyte.model.step import FULL, PAGE, SLIDING, Span
+from halfbyte.model.step import FULL, PAGE, SLIDING, Span, pages_for
 
 WORTH_WAITING_FOR = 256  # tokens of a prompt that another sequence is about to compute
 FIRST_BOUNDARIES, LAST_BOUNDARIES = 3, 32  # so that one long conversation cannot flush all the others

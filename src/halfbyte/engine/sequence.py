@@ -7,7 +7,8 @@ import numpy as np
 
 from halfbyte.backends.interface import Adjustments, Draw, Sampled
 from halfbyte.engine.job import Finish, Job, Update
-from halfbyte.engine.pages import NO_PAGE, pages_for
+from halfbyte.engine.pages import NO_PAGE
+from halfbyte.model.step import pages_for
 
 
 class Sequence:

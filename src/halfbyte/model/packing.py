@@ -99,7 +99,7 @@ def _fill(piece: _Piece) -> None:
     else:
         tiles = slice((first + sum(earlier.rows for earlier in matrix.parts[:part])) // TILE, None)
     # The matrix's last piece also clears the padding after it.
-    is_last = part == len(matrix.parts) - 1 and last == matrix.parts[part].rows
+    is_last = last == matrix.parts[part].rows and not any(later.rows for later in matrix.parts[part + 1 :])
     count = None if is_last else (last - first) // TILE
 
     def section(start: int, dtype: np.dtype, per_row: int) -> np.ndarray:

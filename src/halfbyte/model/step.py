@@ -6,13 +6,22 @@ from typing import Literal
 
 import numpy as np
 
+from halfbyte.model.layout import round_up
+
 PAGE = 64
 """Tokens in a page of the KV cache."""
 
 FULL, SLIDING = 0, 1
 """The two pools of pages. A page number names the same page in every layer of its kind."""
 
+TOKENS, SEQUENCES, OUTPUTS = range(3)
+"""What a step counts."""
+
 CacheType = Literal["f16", "bf16", "q8_0"]
+
+
+def pages_for(tokens: int) -> int:
+    return -(-tokens // PAGE)
 
 
 @dataclass(frozen=True)
@@ -29,15 +38,15 @@ class Capacity:
 
     @property
     def table_length(self) -> int:
-        return -(-self.ctx_size // PAGE)
+        return pages_for(self.ctx_size)
 
     @staticmethod
     def sized(ctx_size: int, window: int, tokens: int, sequences: int, snapshots: int = 64) -> "Capacity":
         """Pools for one whole context, shared by the sequences, and for `snapshots` saved windows."""
         # Each sequence can waste part of a page, and resuming copies one.
-        full = -(-ctx_size // PAGE) + sequences + 1
-        per_window = -(-window // PAGE) + 1
-        sliding = -(-tokens // PAGE) + sequences * (per_window + 1) + snapshots * per_window + 1
+        full = pages_for(ctx_size) + sequences + 1
+        per_window = pages_for(window) + 1
+        sliding = pages_for(tokens) + sequences * (per_window + 1) + snapshots * per_window + 1
         outputs = min(tokens, max(sequences, 32))
         return Capacity(ctx_size, tokens, min(sequences, tokens), outputs, (full, sliding if window else 0))
 
@@ -62,7 +71,7 @@ class Step:
     def __init__(self, capacity: Capacity, memory: np.ndarray | None = None) -> None:
         self.memory = np.zeros(self.words(capacity), np.int32) if memory is None else memory
         fields = np.split(self.memory, np.cumsum(self._lengths(capacity))[:-1])
-        self.counts = fields[0]  # tokens, sequences, outputs
+        self.counts = fields[0]  # of TOKENS, SEQUENCES and OUTPUTS
         self.tokens = fields[1]
         self.positions = fields[2]
         self.sequence_of = fields[3]  # for each token
@@ -75,7 +84,7 @@ class Step:
     def _lengths(capacity: Capacity) -> list[int]:
         tables = capacity.sequences * 2 * capacity.table_length
         lengths = [3, *[capacity.tokens] * 3, capacity.sequences + 1, capacity.outputs]
-        return [-(-length // 4) * 4 for length in lengths] + [tables]  # each field on 16 bytes
+        return [round_up(length, 4) for length in lengths] + [tables]  # each field on 16 bytes
 
     @classmethod
     def words(cls, capacity: Capacity) -> int:

@@ -6,6 +6,7 @@ end packs each into memory of its own (see `packing`) and looks it up by the han
 
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import accumulate
 
 import numpy as np
 
@@ -30,6 +31,21 @@ class Matrix:
     @property
     def nbytes(self) -> int:
         return self.layout.nbytes
+
+    def of_parts(self, *ranges: range) -> "Matrix":
+        """Some rows of each part."""
+        cuts = [slice(rows.start, rows.stop) for rows in ranges]
+        parts = tuple(part.part(rows) for part, rows in zip(self.parts, cuts, strict=True))
+        biases = tuple(bias[rows] for bias, rows in zip(self.biases, cuts, strict=False))
+        return Matrix(self.form, parts, biases, self.alternate)
+
+    def band(self, rows: range) -> "Matrix":
+        """Some rows, counted as they are packed. It must start and end where every part has whole tiles."""
+        if self.alternate:
+            turns = len(self.parts)
+            return self.of_parts(*[range(rows.start // turns, rows.stop // turns)] * turns)
+        firsts = accumulate((part.rows for part in self.parts[:-1]), initial=0)
+        return self.of_parts(*(range(max(rows.start - at, 0), max(rows.stop - at, 0)) for at in firsts))
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,19 +1,19 @@
 """The CPU back end: pack the weights, record the forward pass once, and replay it for every step."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 import numpy as np
 
 from halfbyte import system
 from halfbyte.backends.cpu.ops import CpuOps
-from halfbyte.backends.cpu.products import slab_addresses
+from halfbyte.backends.cpu.resident import Resident
 from halfbyte.backends.cpu.sampling import sample
+from halfbyte.backends.cpu.teams import form_teams
 from halfbyte.backends.cpu.workers import Workers
 from halfbyte.backends.interface import Draw, Sampled
 from halfbyte.model.forward import forward
-from halfbyte.model.packing import Packable, pack
-from halfbyte.model.step import Capacity, Span
-from halfbyte.model.weights import Experts, Weights
+from halfbyte.model.step import OUTPUTS, TOKENS, Capacity, Span
+from halfbyte.model.weights import Weights
 from halfbyte.progress import Progress, silent
 
 LONG_STEP = 16  # tokens; a longer step can take long enough for Ctrl-C to matter
@@ -21,32 +21,31 @@ LONG_STEP = 16  # tokens; a longer step can take long enough for Ctrl-C to matte
 
 class CpuBackend:
     runs_ahead = False
-    ops_type = CpuOps
 
     def __init__(
-        self, weights: Weights, capacity: Capacity, threads: int, progress: Progress = silent
+        self,
+        weights: Weights,
+        capacity: Capacity,
+        threads: int,
+        progress: Progress = silent,
+        absent: Collection[int] = (),
     ) -> None:
+        """The experts of the `absent` layers are left for a subclass to provide, each as one slab."""
         self.config, self.capacity = weights.config, capacity
-        self._slabs = _reserve([*weights.dense(), *self.resident_experts(weights)])
-        self.addresses = np.zeros((self.config.layers, self.config.experts), np.int64)
-        for item, slab in self._slabs.items():
-            if isinstance(item, Experts):
-                self.addresses[item.layer, : len(item.each)] = slab_addresses(item, slab)
-        self.ops = self.ops_type(
-            weights, capacity, {m: self._slabs[m] for m in weights.dense()}, self.addresses
-        )
+        teams = form_teams(threads, [] if absent else system.memory_nodes())
+        self.resident = Resident(weights, teams, absent)
+        self.ops = self.make_ops()
         self._logits = forward(self.ops, weights).values[:, : weights.head.matrix.layout.rows]
         self.ops.table.link(progress)
-        pack(self._slabs.items(), threads, progress)
-        self.workers = Workers(threads)
+        self.resident.load(progress)
+        self.workers = Workers(teams)
 
-    def resident_experts(self, weights: Weights) -> list[Experts]:
-        """The layers whose experts are loaded for good."""
-        return [layer.experts for layer in weights.layers]
+    def make_ops(self) -> CpuOps:
+        return CpuOps(self.resident, self.capacity)
 
     def forward(self, spans: Sequence[Span]) -> None:
         self.ops.begin(spans)
-        self.replay(long=self.ops.step.counts[0] > LONG_STEP)
+        self.replay(long=self.ops.step.counts[TOKENS] > LONG_STEP)
 
     def replay(self, long: bool) -> None:
         self.workers.run(self.ops.table.rows, long)
@@ -56,7 +55,7 @@ class CpuBackend:
         return lambda: sampled
 
     def logits(self) -> np.ndarray:
-        return self._logits[: self.ops.step.counts[2]].copy()
+        return self._logits[: self.ops.step.counts[OUTPUTS]].copy()
 
     def copy_page(self, pool: int, source: int, target: int) -> None:
         if pool in self.ops.pools:
@@ -65,10 +64,4 @@ class CpuBackend:
 
     def close(self) -> None:
         self.workers.close()
-        del self.ops, self._slabs, self._logits
-
-
-def _reserve(items: list[Packable]) -> dict[Packable, np.ndarray]:
-    """One allocation for all, so that huge pages are not wasted at the end of each."""
-    ends = np.cumsum([item.nbytes for item in items])
-    return dict(zip(items, np.split(system.allocate(int(ends[-1])), ends[:-1]), strict=True))
+        del self.ops, self.resident, self._logits

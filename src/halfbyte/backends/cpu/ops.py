@@ -9,12 +9,12 @@ from halfbyte.backends.cpu.kernels import routing
 from halfbyte.backends.cpu.kernels.attention import PARTIAL_BYTES, attention_kernel, merge
 from halfbyte.backends.cpu.kernels.cache import cache_writer
 from halfbyte.backends.cpu.products import Buffer, Products, Routed, Selection, floats
+from halfbyte.backends.cpu.resident import Resident
 from halfbyte.backends.cpu.simd.forms import Q8
 from halfbyte.backends.cpu.table import Table
 from halfbyte.model.config import HEAD_DIM
-from halfbyte.model.packing import unpack
-from halfbyte.model.step import FULL, SLIDING, Capacity, Span, Step
-from halfbyte.model.weights import Attention, Experts, Matrix, Normed, Weights
+from halfbyte.model.step import FULL, OUTPUTS, SLIDING, TOKENS, Capacity, Span, Step
+from halfbyte.model.weights import Attention, Experts, Matrix, Normed
 
 
 def hadamard() -> np.ndarray:
@@ -24,33 +24,30 @@ def hadamard() -> np.ndarray:
 
 
 class CpuOps:
-    def __init__(
-        self, weights: Weights, capacity: Capacity, slabs: dict[Matrix, np.ndarray], addresses: np.ndarray
-    ) -> None:
-        """`addresses` is int64 [layers, experts]: where each expert's slab is at the time of a replay."""
-        self.weights, self.config, self.capacity = weights, weights.config, capacity
-        self._slabs, self._addresses = slabs, addresses
+    def __init__(self, resident: Resident, capacity: Capacity) -> None:
+        self.resident, self.config, self.capacity = resident, resident.weights.config, capacity
         self.table, self.step = Table(), Step(capacity)
         self.products = Products(self.table, self.config, capacity.tokens)
         self.pools = {
             kind: Pool(kind, self.config, capacity) for kind in {int(s) for s in self.config.sliding}
         }
-        self._all = Selection(np.arange(capacity.tokens, dtype=np.int32), self.step.counts[0:])
-        self._outputs = Selection(self.step.output_rows, self.step.counts[2:])
+        self._all = Selection(np.arange(capacity.tokens, dtype=np.int32), self.step.counts[TOKENS:])
+        self._outputs = Selection(self.step.output_rows, self.step.counts[OUTPUTS:])
         self._residual = floats(capacity.tokens, self.config.width)
         self._frequencies, self._angles = self.config.rope.frequencies(), floats(capacity.tokens, HEAD_DIM)
         self._chosen = np.zeros((capacity.tokens, self.config.experts_used), np.int32)
         self._hadamard = hadamard()
+        self._layer_of = {layer.router: number for number, layer in enumerate(resident.weights.layers)}
 
     def begin(self, spans: Sequence[Span]) -> None:
         """Fill in everything that the table reads about one step."""
-        step, embedding = self.step, self.weights.embedding
+        step = self.step
         step.fill(spans)
-        count = step.counts[0]
-        tokens, positions = step.tokens[:count], step.positions[:count]
+        count = step.counts[TOKENS]
+        positions = step.positions[:count]
         with np.errstate(all="ignore"):  # damaged weights are reported once they reach the logits
-            rows = unpack(embedding.layout, self._slabs[embedding], tokens).floats()
-            np.multiply(rows, self.config.embedding_scale, out=self._residual[:count])
+            self.resident.embed(step.tokens[:count], self._residual[:count])
+            self._residual[:count] *= self.config.embedding_scale
         # The model was trained with each angle rounded to float32.
         turns = np.exp(1j * (positions[:, None].astype(np.float32) * self._frequencies).astype(np.float64))
         self._angles[:count] = np.hstack([turns.real, turns.imag]) * self.config.rope.scale
@@ -64,9 +61,8 @@ class CpuOps:
 
     def qkv(self, x: Buffer, attention: Attention) -> Buffer:
         config, pool = self.config, self._pool(attention)
-        qkv = self._dense(
-            "qkv", self.products.prepare(x, attention.qkv.layout, attention.norm), attention.qkv
-        )
+        normed = self.products.prepare(x, attention.qkv.layout, attention.norm)
+        qkv = self._dense("qkv", normed, attention.qkv)
         self.table.add(
             cache_writer(*pool.forms),
             x.tokens.count,
@@ -102,11 +98,8 @@ class CpuOps:
         return self._dense("projected", inputs, attention.out)
 
     def route(self, x: Buffer, router: Normed) -> Buffer:
-        config, last = self.config, self.weights.layers[-1].router
-        tokens = self._outputs if router is last else self._all
-        normed = self.products.prepare(
-            x, router.matrix.layout, router.norm, only=tokens
-        )  # F32, as the router is
+        config, tokens = self.config, self._needed(self._layer_of[router])
+        normed = self.products.prepare(x, router.matrix.layout, router.norm, only=tokens)  # stays F32
         scores = self._dense("scores", normed, router.matrix).values
         shares = self.products.scratch("shares", *self._chosen.shape)
         self.table.add(
@@ -118,7 +111,7 @@ class CpuOps:
 
     def experts(self, routed: Buffer, experts: Experts) -> Buffer:
         assert isinstance(routed, Routed)
-        return self.products.experts(routed, experts, self._addresses[experts.layer])
+        return self.products.experts(routed, self.resident.experts[experts.layer])
 
     def accumulate(self, x: Buffer, delta: Buffer) -> Buffer:
         self.table.add(
@@ -134,7 +127,7 @@ class CpuOps:
         return self._dense("logits", inputs, head.matrix, self.config.logit_scale)
 
     def _dense(self, name: str, inputs: Buffer, matrix: Matrix, scale: float = 1.0) -> Buffer:
-        return self.products.dense(name, inputs, matrix, self._slabs[matrix], scale)
+        return self.products.dense(name, inputs, self.resident.dense[matrix], scale)
 
     def _pool(self, attention: Attention) -> Pool:
         return self.pools[SLIDING if self.config.sliding[attention.layer] else FULL]

@@ -15,11 +15,11 @@ from halfbyte.backends.cpu.kernels.products import (
     product,
 )
 from halfbyte.backends.cpu.kernels.tiles import MOST_TOKENS, tile_product
+from halfbyte.backends.cpu.resident import Band, ExpertBands
 from halfbyte.backends.cpu.table import ONCE, Table
 from halfbyte.formats.tensor import Form
 from halfbyte.model.config import Config
 from halfbyte.model.layout import ROW_MULTIPLE, Layout
-from halfbyte.model.weights import Experts, Matrix
 
 
 def floats(rows: int, columns: int) -> np.ndarray:
@@ -57,10 +57,6 @@ class Routed(Buffer):
     shares: np.ndarray  # float32, likewise
 
 
-def slab_addresses(experts: Experts, memory: np.ndarray) -> np.ndarray:
-    return memory.ctypes.data + np.arange(len(experts.each), dtype=np.int64) * experts.each[0].nbytes
-
-
 class Products:
     """Holds the scratch memory of products, which every layer reuses."""
 
@@ -94,27 +90,24 @@ class Products:
         )
         return Buffer(target, tokens)
 
-    def dense(
-        self, name: str, inputs: Buffer, matrix: Matrix, slab: np.ndarray, scale: float = 1.0
-    ) -> Buffer:
-        tokens, layout = inputs.tokens, matrix.layout
-        target = self.scratch(name, len(tokens.rows), layout.padded_rows)
+    def dense(self, name: str, inputs: Buffer, bands: list[Band], scale: float = 1.0) -> Buffer:
+        tokens = inputs.tokens
+        target = self.scratch(name, len(tokens.rows), _padded_rows(bands))
         self._table.add(
             product,
             tokens.group_count,
-            *(tokens.groups, self._in_order, self._table.block(slab), self._shape(layout, 0)),
+            *(tokens.groups, tokens.group_count, self._in_order, self._shapes(bands)),
             *(inputs.values, target, target.strides[0], float(scale)),
-            times=layout.padded_rows // ROW_MULTIPLE,
+            times=_padded_rows(bands) // ROW_MULTIPLE,
         )
         return Buffer(target, tokens)
 
-    def experts(self, routed: Routed, experts: Experts, slabs: np.ndarray) -> Buffer:
-        """`slabs` is int64: each expert's address, read on replay, or 0 to leave that expert out."""
+    def experts(self, routed: Routed, bands: ExpertBands) -> Buffer:
         config, add, tokens = self._config, self._table.add, routed.tokens
-        first, second = experts.each[0].gate_up.layout, experts.each[0].down.layout
-        used, lists = config.experts_used, (self._groups, self._order)
+        first, second, slabs = bands.gate_up[0].layout, bands.down[0].layout, bands.gate_up[0].slabs
+        used, lists = config.experts_used, (self._groups, self._group_count, self._order)
         hidden = self.scratch("hidden", self._picks, second.blocks * BLOCK_BYTES[second.form] // 4)
-        results = self.scratch("results", self._picks, second.padded_rows)
+        results = self.scratch("results", self._picks, _padded_rows(bands.down))
         mixed = self.scratch("mixed", self._tokens, config.width)
         places = np.zeros(config.experts, np.int32)
 
@@ -128,16 +121,16 @@ class Products:
         add(
             gate_up,
             self._group_count,
-            *(*lists, used, slabs, self._shape(first, 0), inputs.values),
+            *(*lists, used, self._shapes(bands.gate_up), inputs.values),
             *map(float, (config.swiglu_alpha, config.swiglu_limit, config.up_offset)),
-            *(second.form, hidden),
-            times=first.padded_rows // ROW_MULTIPLE,
+            *(second.form, hidden, hidden.strides[0]),
+            times=_padded_rows(bands.gate_up) // ROW_MULTIPLE,
         )
         add(
             product,
             self._group_count,
-            *(*lists, slabs, self._shape(second, first.nbytes), hidden, results, results.strides[0], 1.0),
-            times=second.padded_rows // ROW_MULTIPLE,
+            *(*lists, self._shapes(bands.down), hidden, results, results.strides[0], 1.0),
+            times=_padded_rows(bands.down) // ROW_MULTIPLE,
         )
         add(
             routing.combine,
@@ -146,12 +139,19 @@ class Products:
         )
         return Buffer(mixed, tokens)
 
-    def _shape(self, layout: Layout, offset: int) -> np.ndarray:
+    def _shapes(self, bands: list[Band]) -> np.ndarray:
+        """The first band's shape, as the kernels read it. Each leads to the next."""
+        first_row, layout, slabs, offset = bands[0]
         form, counts = layout.form, range(1, MOST_TOKENS + 1)
         expands = form == Form.MXFP4 and layout.blocks <= MOST_EXPANDED_BLOCKS
         return self._table.block(
+            *(self._shapes(bands[1:]) if bands[1:] else 0, first_row, slabs),
             *(offset, offset + layout.scales_at, offset + layout.bias_at, layout.rows, layout.blocks),
             *(form.code_bytes, form.scale_bytes, layout.blocks * BLOCK_BYTES[form], expands),
             *(tile_product(form, tokens) for tokens in counts),
             *(tile_product(form, tokens, expanded=True) for tokens in counts if expands),
         )
+
+
+def _padded_rows(bands: list[Band]) -> int:
+    return sum(band.layout.padded_rows for band in bands)

@@ -3,9 +3,11 @@
 A row's chunks are dealt out in equal runs, one to a thread, so that each streams through memory in
 order. A thread that runs out takes from the end of another's run: a slow core or a busy neighbour
 then holds up at most the chunks in its hands. Whoever finishes a row's last chunk opens the next.
+A team's threads are numbered together, and help one another before they help another team.
 """
 
 import threading
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 
 import numpy as np
@@ -14,10 +16,11 @@ from halfbyte import system
 from halfbyte.backends.cpu.simd.forms import pause
 from halfbyte.backends.cpu.simd.memory import fetch_add, get_int, get_long, invoke, peek, publish, swap_if
 from halfbyte.backends.cpu.table import ARGUMENTS, COUNT, KERNEL, ROW_WORDS, TIMES
+from halfbyte.backends.cpu.teams import Team
 from halfbyte.jit import inline, native
 
 # The shared state, by byte. What different threads write lies on different cache lines.
-ROW, END, THREADS, YIELD, STOP, CLOSED, RUNNING = range(0, 56, 8)
+ROW, END, THREADS, YIELD, STOP, CLOSED, RUNNING, TURNS = range(0, 64, 8)
 UNFINISHED, RUNS, RUN_BYTES = 128, 256, 128
 ROW_BYTES = 8 * ROW_WORDS
 LOW = 0xFFFFFFFF  # a run is one word: its end << 32 | its next chunk
@@ -59,12 +62,12 @@ def _open(state: int, row: int) -> None:
 def _claim(state: int, me: int, steal: bool) -> tuple[int, int]:
     """Take chunks. The row cannot change until they are reported done, so it is read afterwards."""
     threads = peek(state + THREADS)
-    for offset in range(threads if steal else 1):
-        at = state + RUNS + (me + offset) % threads * RUN_BYTES
+    for turn in range(threads if steal else 1):
+        at = state + RUNS + get_int(peek(state + TURNS), me * threads + turn) * RUN_BYTES
         run = peek(at)
         while (run & LOW) < run >> 32:
             first, end = run & LOW, run >> 32
-            if offset == 0:
+            if turn == 0:
                 if swap_if(at, run, run + 1):
                     return first, first + 1
             else:
@@ -101,10 +104,21 @@ def _work(state: int, me: int, first_row: int) -> None:
                 invoke(peek(state + YIELD), (0,))
 
 
+def _turns(team_of: list[int]) -> np.ndarray:
+    """For each thread, the order in which it tries the runs: its own first, and other teams' last."""
+    threads, teams = np.arange(len(team_of), dtype=np.int32), np.array(team_of)
+    rounds = (threads[:, None] + threads) % len(threads)
+    return np.take_along_axis(rounds, np.argsort(teams[rounds] != teams[:, None], kind="stable"), 1)
+
+
 class Workers:
-    def __init__(self, threads: int) -> None:
+    def __init__(self, teams: Sequence[Team]) -> None:
+        team_of = [number for number, team in enumerate(teams) for _ in range(team.threads)]
+        threads, self._turns = len(team_of), _turns(team_of)
+        self._cpus = [teams[number].cpus for number in team_of]
         self._state = system.allocate(RUNS + threads * RUN_BYTES).view(np.int64)
         self._state[[THREADS // 8, YIELD // 8]] = threads, system.yield_function()
+        self._state[TURNS // 8] = self._turns.ctypes.data
         self._address = self._state.ctypes.data
         self.stop = self._state[STOP // 8 :][:1]  # a kernel or a thread sets this to end a replay early
         self._alarms = [threading.Event() for _ in range(1, threads)]
@@ -127,7 +141,7 @@ class Workers:
         for alarm in self._alarms:
             alarm.set()
         if long:
-            replay = self._stand_in.submit(_work, self._address, 0, first)
+            replay = self._stand_in.submit(self._lead, first)
             try:
                 while not wait([replay], timeout=0.1).done:  # on Windows, only a timed wait sees Ctrl-C
                     pass
@@ -136,15 +150,20 @@ class Workers:
                 replay.result()
                 raise
         else:
-            _work(self._address, 0, first)
+            self._lead(first)
         return int(self.stop[0])
+
+    def _lead(self, first_row: int) -> None:
+        with system.on_cores(self._cpus[0]):  # only meanwhile, since this thread is the caller's
+            _work(self._address, 0, first_row)
 
     def _help(self, me: int) -> None:
         alarm = self._alarms[me - 1]
-        while not self._state[CLOSED // 8]:
-            alarm.wait()
-            alarm.clear()
-            _work(self._address, me, 0)
+        with system.on_cores(self._cpus[me]):
+            while not self._state[CLOSED // 8]:
+                alarm.wait()
+                alarm.clear()
+                _work(self._address, me, 0)
 
     def close(self) -> None:
         self._state[CLOSED // 8] = 1

@@ -8,9 +8,11 @@ import numpy as np
 
 from halfbyte import system
 from halfbyte.backends.cpu.products import Products, Routed, Selection, floats
+from halfbyte.backends.cpu.resident import ExpertBands
 from halfbyte.backends.cpu.simd.forms import pause
 from halfbyte.backends.cpu.simd.memory import get_int, get_long, invoke, peek, publish, set_int, set_long
 from halfbyte.backends.cpu.table import ONCE, Table
+from halfbyte.backends.cpu.teams import Team
 from halfbyte.backends.cpu.workers import SPINS_PER_YIELD, Workers
 from halfbyte.backends.hybrid.store import Store
 from halfbyte.model.weights import Weights
@@ -61,7 +63,7 @@ class Mailbox:
         self.chosen = floats(tokens, config.experts_used).view(np.int32)
         self._counts = np.zeros((config.layers, config.experts), np.int32)  # of the latest step's picks
         self._tokens, self._mine = np.zeros(1, np.int32), np.zeros(config.experts, np.int64)
-        self.workers = Workers(threads)
+        self.workers = Workers([Team(threads)])
 
         self._table = table = Table()
         products = Products(table, config, tokens)
@@ -77,7 +79,8 @@ class Mailbox:
                 *(self.chosen, self._counts[layer], store.addresses[layer], self._mine),
             )
             first = len(table)
-            self.results = products.experts(routed, weights.layers[layer].experts, self._mine).values
+            bands = ExpertBands.of(weights.layers[layer].experts.each[:1], [self._mine])
+            self.results = products.experts(routed, bands).values
             self._rows[layer] = slice(first, len(table))
             table.add(answer, ONCE, self.flags)
         table.link(progress)

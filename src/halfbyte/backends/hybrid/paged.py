@@ -1,12 +1,11 @@
 """The CPU back end for a model larger than RAM. It stops after each router to read the experts it lacks."""
 
-from typing import Any
-
 import numpy as np
 
 from halfbyte.backends.cpu.backend import CpuBackend
 from halfbyte.backends.cpu.ops import CpuOps
 from halfbyte.backends.cpu.products import Buffer, Routed
+from halfbyte.backends.cpu.resident import Resident
 from halfbyte.backends.hybrid.store import Store
 from halfbyte.model.step import Capacity
 from halfbyte.model.weights import Experts, Weights
@@ -14,8 +13,8 @@ from halfbyte.progress import Progress, silent
 
 
 class PagedOps(CpuOps):
-    def __init__(self, *arguments: Any) -> None:
-        super().__init__(*arguments)
+    def __init__(self, resident: Resident, capacity: Capacity) -> None:
+        super().__init__(resident, capacity)
         self.stops: list[tuple[int, Routed]] = []  # for each layer: its experts' first row, and its picks
 
     def experts(self, routed: Buffer, experts: Experts) -> Buffer:
@@ -26,16 +25,16 @@ class PagedOps(CpuOps):
 
 class PagedBackend(CpuBackend):
     ops: PagedOps
-    ops_type = PagedOps  # type: ignore[assignment]
 
     def __init__(
         self, weights: Weights, capacity: Capacity, threads: int, slots: int, progress: Progress = silent
     ) -> None:
-        super().__init__(weights, capacity, threads, progress)
-        self.store = Store(weights, range(self.config.layers), slots, self.addresses)
+        layers = range(weights.config.layers)
+        super().__init__(weights, capacity, threads, progress, absent=layers)
+        self.store = Store(weights, layers, slots, self.resident.addresses[0])
 
-    def resident_experts(self, weights: Weights) -> list[Experts]:
-        return []
+    def make_ops(self) -> CpuOps:
+        return PagedOps(self.resident, self.capacity)
 
     def replay(self, long: bool) -> None:
         rows, first = self.ops.table.rows, 0

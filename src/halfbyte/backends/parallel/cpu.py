@@ -3,7 +3,6 @@
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from functools import partial
 from itertools import zip_longest
 
 import numpy as np
@@ -12,6 +11,7 @@ import torch
 from halfbyte.backends.cpu.backend import CpuBackend
 from halfbyte.backends.cpu.ops import CpuOps
 from halfbyte.backends.cpu.products import Buffer
+from halfbyte.backends.cpu.resident import Resident
 from halfbyte.backends.cpu.sampling import adjusted, sample
 from halfbyte.backends.interface import Draw, Sampled
 from halfbyte.backends.parallel.draws import COLDEST, apportion, narrow, needs_whole_rows
@@ -19,23 +19,16 @@ from halfbyte.backends.parallel.halves import CPU_HALVED, early_capacity, halve
 from halfbyte.backends.parallel.link import HostLink
 from halfbyte.backends.parallel.shares import Share
 from halfbyte.model.forward import forward
-from halfbyte.model.step import Capacity, Span
-from halfbyte.model.weights import Matrix, Weights
+from halfbyte.model.step import TOKENS, Capacity, Span
+from halfbyte.model.weights import Matrix
 from halfbyte.progress import Progress
 
 
 class RankOps(CpuOps):
     """Notes each place in the table where a buffer holds only this rank's part of a sum."""
 
-    def __init__(
-        self,
-        share: Share,
-        weights: Weights,
-        capacity: Capacity,
-        slabs: dict[Matrix, np.ndarray],
-        addresses: np.ndarray,
-    ) -> None:
-        super().__init__(weights, capacity, slabs, addresses)
+    def __init__(self, resident: Resident, capacity: Capacity, share: Share) -> None:
+        super().__init__(resident, capacity)
         self._share = share
         self.sums: list[tuple[int, Buffer]] = []
         if share.staged and not share.scores:
@@ -50,7 +43,7 @@ class RankOps(CpuOps):
         self.residual()[np.concatenate(foreign)] = 0
 
     def residual(self) -> np.ndarray:
-        return self._residual[: self.step.counts[0]]
+        return self._residual[: self.step.counts[TOKENS]]
 
     def embed(self, embedding: Matrix) -> Buffer:
         return self._summed(super().embed(embedding))
@@ -70,20 +63,21 @@ class CpuRank(CpuBackend):
     def __init__(
         self, share: Share, link: HostLink, capacity: Capacity, threads: int, progress: Progress
     ) -> None:
-        self.ops_type = partial(RankOps, share)  # type: ignore[assignment]
-        super().__init__(share.weights, capacity, threads, progress)
-        self.addresses[:] = np.roll(self.addresses, share.first_expert, 1)
         self._share, self._link = share, link
+        super().__init__(share.weights, capacity, threads, progress)
+        addresses = self.resident.addresses
+        addresses[:] = np.roll(addresses, share.first_expert, -1)
         self.summing_seconds = 0.0
         self._early = None
         if capacity.tokens >= CPU_HALVED and not share.staged:
-            self._early = RankOps(
-                share, share.weights, early_capacity(capacity), self.ops._slabs, self.addresses
-            )
+            self._early = RankOps(self.resident, early_capacity(capacity), share)
             for kind, pool in self._early.pools.items():
                 pool.memory, pool.pages = self.ops.pools[kind].memory, self.ops.pools[kind].pages
             forward(self._early, share.weights)
             self._early.table.link()
+
+    def make_ops(self) -> CpuOps:
+        return RankOps(self.resident, self.capacity, self._share)
 
     def forward(self, spans: Sequence[Span]) -> None:
         if self._share.staged:

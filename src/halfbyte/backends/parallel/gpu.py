@@ -22,7 +22,7 @@ from halfbyte.backends.parallel.halves import GPU_HALVED, early_capacity, halve
 from halfbyte.backends.parallel.link import Link
 from halfbyte.backends.parallel.shares import Share
 from halfbyte.model.forward import forward
-from halfbyte.model.step import Capacity, Span, Step
+from halfbyte.model.step import TOKENS, Capacity, Span, Step
 from halfbyte.progress import Progress
 
 
@@ -63,7 +63,7 @@ class GpuRank(GpuBackend):
         step = Step(early_capacity(self.capacity))
         step.fill(early)
         self.card.send(step.memory, self._early.scratch.get("step", torch.int32))
-        self._early.size = step_size(int(step.counts[0]), len(early), 0)
+        self._early.size = step_size(int(step.counts[TOKENS]), len(early), 0)
         self.begin(late)
         forward(cast(Any, InTurn([self._early, self.ops])), self.weights)
 

@@ -55,11 +55,11 @@ def share_of(weights: Weights, division: Division, rank: int) -> Share:
 
     def attention(whole: Attention) -> Attention:
         queries, keys = (range(HEAD_DIM * each.start, HEAD_DIM * each.stop) for each in (heads, kv_heads))
-        qkv, out = _rows(whole.qkv, queries, keys, keys), _columns(whole.out, queries)
+        qkv, out = whole.qkv.of_parts(queries, keys, keys), _columns(whole.out, queries)
         return replace(whole, qkv=qkv, sinks=whole.sinks[heads.start : heads.stop], out=out)
 
     def expert(whole: Expert) -> Expert:
-        return Expert(_rows(whole.gate_up, inner, inner), _columns(whole.down, inner))
+        return Expert(whole.gate_up.of_parts(inner, inner), _columns(whole.down, inner))
 
     def layer(whole: Layer) -> Layer:
         each = tuple(expert(whole.experts.each[index]) for index in experts)
@@ -118,19 +118,11 @@ def _assemble(
 ) -> Weights:
     # A rank without an embedding or a head keeps a few rows of it, so that it is still a model.
     stub = range(min(ROW_MULTIPLE, config.vocab_size))
-    embedding, head = _rows(weights.embedding, embedded or stub), _rows(weights.head.matrix, scored or stub)
+    embedding, head = weights.embedding.band(embedded or stub), weights.head.matrix.band(scored or stub)
     if weights.embedding is weights.head.matrix and embedded == scored:
         head = embedding
     config = replace(config, vocab_size=head.layout.rows)
     return Weights(config, embedding, layers, replace(weights.head, matrix=head))
-
-
-def _rows(matrix: Matrix, *ranges: range) -> Matrix:
-    """Some rows of each part."""
-    cuts = [slice(rows.start, rows.stop) for rows in ranges]
-    parts = tuple(part.part(rows) for part, rows in zip(matrix.parts, cuts, strict=True))
-    biases = tuple(bias[rows] for bias, rows in zip(matrix.biases, cuts, strict=False))
-    return Matrix(matrix.form, parts, biases, matrix.alternate)
 
 
 def _columns(matrix: Matrix, columns: range) -> Matrix:

@@ -25,12 +25,10 @@ from halfbyte.model.layout import ROW_MULTIPLE, TILE
 GROUP_LIMIT = 120  # inputs in a group: they should fit in the second-level cache beside the weights
 MATRIX, FIRST, COUNT, GROUP_WORDS = range(4)  # a group: which matrix, and its run of `order`
 
-# A shape is a block of int64 that describes one matrix in a slab. It ends with the addresses of
-# `tile_product` for each count of tokens, and then, if it EXPANDS, those for expanded weights.
-CODES, SCALES, BIAS, ROWS, BLOCKS, CODE_BYTES, SCALE_BYTES, INPUT_BYTES, EXPANDS, TILE_PRODUCTS = range(
-    0, 80, 8
-)
-
+# A shape is a block of int64 that describes a `Band`, and leads to the next band's. It ends with the
+# addresses of `tile_product` for each count of tokens, and then, if it EXPANDS, those for expanded weights.
+NEXT, FIRST_ROW, SLABS, CODES, SCALES, BIAS, ROWS, BLOCKS = range(0, 64, 8)
+CODE_BYTES, SCALE_BYTES, INPUT_BYTES, EXPANDS, TILE_PRODUCTS = range(64, 104, 8)
 LEAD = 2048  # bytes: enough to cover memory's latency, and a whole number of blocks in every form
 ROW_BYTES = 4 * ROW_MULTIPLE
 MOST_EXPANDED_BLOCKS, PASSES_TO_EXPAND = 128, 4
@@ -39,14 +37,23 @@ SUMS_BYTES, LIST_BYTES = GROUP_LIMIT * ROW_BYTES, GROUP_LIMIT * 8
 
 
 @inline
+def _locate(chunk: int, group_count: int, shape: int) -> tuple[int, int, int]:
+    """A chunk's band, group and first row there. A band's chunks come together, so its team gets them."""
+    while True:
+        each = (get_long(shape + ROWS) + ROW_MULTIPLE - 1) // ROW_MULTIPLE
+        if chunk < group_count * each:
+            return shape, chunk // each, chunk % each * ROW_MULTIPLE
+        chunk, shape = chunk - group_count * each, get_long(shape + NEXT)
+
+
+@inline
 def _multiply(
-    chunk: int, groups: int, order: int, fan_out: int, slabs: int, shape: int, inputs: int, sums: int
+    chunk: int, groups: int, group_count: int, order: int, fan_out: int, shapes: int, inputs: int, sums: int
 ) -> tuple[int, int, int, int]:
     """Fill `sums` [count, 64]. Returns the group's part of `order`, its count, the first row and its bias."""
-    rows, blocks = get_long(shape + ROWS), get_long(shape + BLOCKS)
-    index, unit = divmod(chunk, (rows + ROW_MULTIPLE - 1) // ROW_MULTIPLE)
-    group, first_row = groups + 4 * GROUP_WORDS * index, unit * ROW_MULTIPLE
-    slab = get_long(slabs + 8 * get_int(group, MATRIX))
+    shape, index, first_row = _locate(chunk, get_int(group_count, 0), shapes)
+    rows, blocks, group = get_long(shape + ROWS), get_long(shape + BLOCKS), groups + 4 * GROUP_WORDS * index
+    slab = get_long(get_long(shape + SLABS) + 8 * get_int(group, MATRIX))
     order, count = order + 4 * get_int(group, FIRST), get_int(group, COUNT)
 
     bias, addresses = slab + get_long(shape + BIAS) + 4 * first_row, scratch(LIST_BYTES)
@@ -74,15 +81,15 @@ def _multiply(
             function = get_long(products + 8 * (tokens - 1))
             invoke(function, (codes, scales, copy, blocks, addresses + 8 * done, out, lead, pace))
             done += tokens
-    return order, count, first_row, bias
+    return order, count, get_long(shape + FIRST_ROW) + first_row, bias
 
 
 def product(
     chunk: int,
     groups: int,
+    group_count: int,
     order: int,
-    slabs: int,
-    shape: int,
+    shapes: int,
     inputs: int,
     target: int,
     stride: int,
@@ -90,7 +97,7 @@ def product(
 ) -> None:
     """Write `(matrix @ input + bias) * scale` as floats, in the input's row of the target."""
     sums = scratch(SUMS_BYTES)
-    order, count, first_row, bias = _multiply(chunk, groups, order, 1, slabs, shape, inputs, sums)
+    order, count, first_row, bias = _multiply(chunk, groups, group_count, order, 1, shapes, inputs, sums)
     line = down(0, 64, 4)
     for i in range(count):
         out = line + (target + get_int(order, i) * stride + 4 * first_row)
@@ -108,26 +115,26 @@ def _swiglu(sums: int, bias: int, alpha: int, limit: int, offset: int) -> Value:
 def gate_up(
     chunk: int,
     groups: int,
+    group_count: int,
     order: int,
     picks_per_token: int,
-    slabs: int,
-    shape: int,
+    shapes: int,
     inputs: int,
     alpha: int,
     limit: int,
     offset: int,
     form: int,
     target: int,
+    stride: int,
 ) -> None:
     """An expert's first half. 64 rows make 32 activations: one block of the down matrix's input."""
     sums = scratch(SUMS_BYTES)
     order, count, first_row, bias = _multiply(
-        chunk, groups, order, picks_per_token, slabs, shape, inputs, sums
+        chunk, groups, group_count, order, picks_per_token, shapes, inputs, sums
     )
-    blocks = get_long(shape + ROWS) // ROW_MULTIPLE
     for i in range(count):
         low = _swiglu(sums + i * ROW_BYTES, bias, alpha, limit, offset)
         high = _swiglu(sums + i * ROW_BYTES + 128, bias + 128, alpha, limit, offset)
-        out = target + (get_int(order, i) * blocks + first_row // ROW_MULTIPLE) * BLOCK_BYTES[form]
+        out = target + get_int(order, i) * stride + first_row // ROW_MULTIPLE * BLOCK_BYTES[form]
         encode(form, out, low, high)
         prefetch(out + 2 * BLOCK_BYTES[form])
