@@ -157,7 +157,9 @@ def test_attention_over_shuffled_pages(workers, config):
     weights = reference.random_weights(replace(config, experts=1, expert_width=32, vocab_size=1), Form.F32)
     identity = Matrix(Form.F32, (InMemory(Rows.of(np.eye(config.width, dtype=np.float32), Form.F32)),))
     layers = [replace(layer, attention=replace(layer.attention, qkv=identity)) for layer in weights.layers]
-    resident = Resident(replace(weights, layers=tuple(layers)), [Team(1)])
+    # A model's last layer attends only for the tokens that want logits, so one more follows these.
+    longer = replace(weights.config, sliding=(*config.sliding, False))
+    resident = Resident(replace(weights, config=longer, layers=(*layers, layers[-1])), [Team(1)])
     resident.load(silent)
     x = rng.normal(0, 1, (length, config.width)).astype(np.float32)
     pages = np.stack([rng.permutation(length // PAGE + 1) for _ in range(2)]).astype(np.int32)

@@ -44,9 +44,11 @@ class Pool:
         self.first_partials = np.zeros(capacity.tokens + 1, np.int32)
         self.tasks = np.zeros((most_partials(capacity), TASK_WORDS), np.int32)
         self.task_count = np.zeros(1, np.int32)
+        self.output_task_count = np.zeros(1, np.int32)  # those of the tokens that want logits come first
 
     def plan(self, step: Step, spans: Sequence[Span]) -> None:
-        tasks: list[tuple[int, ...]] = []
+        of_outputs: list[tuple[int, ...]] = []
+        others: list[tuple[int, ...]] = []
         token, partials = 0, [0]
         for index, span in enumerate(spans):
             table, end = (2 * index + self._kind) * self._table_length, span.start + len(span.tokens)
@@ -58,7 +60,7 @@ class Pool:
             ):
                 count = stop - position
                 first, last = self._first_page(position), (position + count - 1) // PAGE + 1
-                size = SPLIT_PAGES if position >= decoded else last
+                tasks, size = (of_outputs, SPLIT_PAGES) if position >= decoded else (others, last)
                 while size * MOST_SPLITS < last - first:
                     size *= 2
                 starts = range(first, last, size)
@@ -68,7 +70,8 @@ class Pool:
                     partials[-1] + len(starts), partials[-1] + len(starts) * count + 1, len(starts)
                 )
                 token += count
-        self.tasks[: len(tasks)], self.task_count[0] = tasks, len(tasks)
+        self.task_count[0], self.output_task_count[0] = len(of_outputs) + len(others), len(of_outputs)
+        self.tasks[: self.task_count[0]] = of_outputs + others
         self.first_partials[: token + 1] = partials
         page, slot = np.divmod(step.positions[:token], PAGE)
         self.places[:token] = step.page_tables[step.sequence_of[:token], self._kind, page] * PAGE + slot

@@ -73,29 +73,28 @@ class CpuOps:
 
     def attend(self, queries: Buffer, attention: Attention) -> Buffer:
         config, pool = self.config, self._pool(attention)
+        tokens = self._needed(attention.layer)
+        task_count = pool.task_count if tokens is self._all else pool.output_task_count
         partials = self.products.scratch(
             "partials", most_partials(self.capacity), config.heads * PARTIAL_BYTES // 4
         )
         heads = self.products.scratch("heads", self.capacity.tokens, config.heads * HEAD_DIM)
         self.table.add(
             attention_kernel(*pool.forms),
-            pool.task_count,
-            *(pool.tasks, pool.task_count, queries.values, config.heads, config.kv_heads),
+            task_count,
+            *(pool.tasks, task_count, queries.values, config.heads, config.kv_heads),
             *(self.step.page_tables, pool.pages[attention.layer], pool.window, pool.first_partials, partials),
             times=config.kv_heads,
         )
-        sinks, unmix = (
-            np.ascontiguousarray(attention.sinks, np.float32),
-            self._hadamard if pool.forms[1] == Q8 else 0,
-        )
+        sinks = np.ascontiguousarray(attention.sinks, np.float32)
+        unmix = self._hadamard if pool.forms[1] == Q8 else 0
         self.table.add(
-            merge, queries.tokens.count, config.heads, pool.first_partials, partials, sinks, unmix, heads
+            merge, tokens.count, tokens.rows, config.heads, pool.first_partials, partials, sinks, unmix, heads
         )
-        return Buffer(heads, queries.tokens)
+        return Buffer(heads, tokens)
 
     def project(self, heads: Buffer, attention: Attention) -> Buffer:
-        inputs = self.products.prepare(heads, attention.out.layout, only=self._needed(attention.layer))
-        return self._dense("projected", inputs, attention.out)
+        return self._dense("projected", self.products.prepare(heads, attention.out.layout), attention.out)
 
     def route(self, x: Buffer, router: Normed) -> Buffer:
         config, tokens = self.config, self._needed(self._layer_of[router])

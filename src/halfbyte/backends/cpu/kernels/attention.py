@@ -158,10 +158,13 @@ def attention_kernel(key_form: int, value_form: int) -> Callable[..., None]:
 
 
 def merge(
-    token: int, heads: int, first_partials: int, partials: int, sinks: int, unmix: int, target: int
+    index: int, rows: int, heads: int, first_partials: int, partials: int, sinks: int, unmix: int, target: int
 ) -> None:
-    """The sink joins the softmax's denominator once, and has no value. `unmix` undoes Q8's rotation."""
-    step, line = heads * PARTIAL_BYTES, down(0, 64, 4)
+    """Join token `rows[index]`'s partials into row `index`. `unmix` undoes Q8's rotation.
+
+    The sink joins the softmax's denominator once, and has no value.
+    """
+    token, step, line = get_int(rows, index), heads * PARTIAL_BYTES, down(0, 64, 4)
     for head in range(heads):
         first = partials + get_int(first_partials, token) * step + head * PARTIAL_BYTES
         end = partials + get_int(first_partials, token + 1) * step
@@ -173,7 +176,7 @@ def merge(
             weight = math.exp(get_float(partial + PARTIAL_HIGHEST) - highest)
             output = fma(load(line + partial), weight, output)
             total += weight * get_float(partial + PARTIAL_TOTAL)
-        out = target + (token * heads + head) * HEAD_BYTES
+        out = target + (index * heads + head) * HEAD_BYTES
         store(line + out, output * (np.float32(1) / total))
         if unmix:
             mix_head(out, unmix)
