@@ -16,6 +16,7 @@ from halfbyte.errors import DeviceError
 
 HUGE_PAGE = 2 << 20
 _MAP_NORESERVE = 0x4000
+_MBIND, _MPOL_LOCAL = {"x86_64": 237, "aarch64": 235}, 4  # the C library has no name for this call
 
 
 def allocate(nbytes: int) -> np.ndarray:
@@ -92,6 +93,17 @@ def memory_nodes(folder: Path = Path("/sys/devices/system/node")) -> list[frozen
     allowed = os.sched_getaffinity(0) if sys.platform == "linux" else set()
     nodes = [{int(cpu.name[3:]) for cpu in node.glob("cpu[0-9]*")} for node in folder.glob("node[0-9]*")]
     return sorted((frozenset(cpus & allowed) for cpus in nodes if cpus & allowed), key=min)
+
+
+def keep_on_first_node(memory: np.ndarray) -> None:
+    """Leave each page on the node of the thread that first writes it.
+
+    Otherwise Linux keeps unmapping pages to see who reads them, and moves them after any stray reader.
+    Containers often forbid this call, which then changes nothing.
+    """
+    if sys.platform == "linux" and (mbind := _MBIND.get(platform.machine())):
+        arguments = mbind, memory.ctypes.data, memory.nbytes, _MPOL_LOCAL, 0, 0, 0
+        ctypes.CDLL(None).syscall(*map(ctypes.c_long, arguments))
 
 
 def core_groups(count: int) -> list[set[int]]:

@@ -11,11 +11,13 @@ import numpy as np
 import pytest
 
 from halfbyte import system
+from halfbyte.backends.cpu import resident
 from halfbyte.backends.cpu.backend import CpuBackend
 from halfbyte.backends.cpu.kernels.products import _locate
 from halfbyte.backends.cpu.teams import Team, form_teams, share_rows
 from halfbyte.backends.cpu.workers import _turns
 from halfbyte.engine.engine import Engine
+from halfbyte.errors import ModelError
 from halfbyte.formats.tensor import Form
 from halfbyte.jit import native
 from halfbyte.model.step import Capacity
@@ -113,20 +115,37 @@ def test_helpers_keep_to_their_nodes_and_the_caller_is_left_free(pretend):
     engine.close()
 
 
+def test_a_failed_read_in_any_team_fails_the_load(pretend, monkeypatch):
+    pretend(2)
+    real = resident.pack
+
+    def fail_off_the_main_thread(*arguments):
+        if threading.current_thread() is not threading.main_thread():
+            raise ModelError("cannot read")
+        real(*arguments)
+
+    monkeypatch.setattr(resident, "pack", fail_off_the_main_thread)
+    with pytest.raises(ModelError, match="cannot read"):
+        CpuBackend(reference.random_weights(), CAPACITY, 2)
+
+
+def nodes_under(memory):
+    """The node of each page. Touching a page to find out could make the kernel move it."""
+    pages = np.arange(memory.ctypes.data, memory.ctypes.data + len(memory), 4096)
+    nodes, move_pages = np.zeros(len(pages), np.int32), 279
+    arguments = 0, ctypes.c_long(len(pages)), pages.ctypes, None, nodes.ctypes, 0
+    assert ctypes.CDLL(None).syscall(move_pages, *arguments) == 0
+    return nodes
+
+
 @pytest.mark.skipif(
     platform.machine() != "x86_64" or len(system.memory_nodes()) < 2, reason="needs several memory nodes"
 )
 def test_each_teams_weights_lie_on_its_node():
-    def node_of(address):
-        found = ctypes.c_int()
-        get_mempolicy, of_this_address = 239, 3
-        arguments = ctypes.byref(found), None, ctypes.c_long(), ctypes.c_void_p(address), of_this_address
-        assert ctypes.CDLL(None).syscall(get_mempolicy, *arguments) == 0
-        return found.value
-
     weights = reference.random_weights(replace(GPT_OSS, width=1024, expert_width=1024))
     backend = CpuBackend(weights, CAPACITY, len(os.sched_getaffinity(0)))
-    for team, memory in zip(backend.resident.teams, backend.resident._memories, strict=True):
-        (node,) = {node_of(memory.ctypes.data + at) for at in range(0, len(memory), 4096)}
+    Engine(backend).logits(TOKENS)
+    for team, items in zip(backend.resident.teams, backend.resident._items, strict=True):
+        (node,) = set(np.concatenate([nodes_under(backend.resident._slabs[item]) for item in items]))
         assert all(os.path.exists(f"/sys/devices/system/node/node{node}/cpu{cpu}") for cpu in team.cpus)
     backend.close()

@@ -4,8 +4,9 @@ Each team of threads has a band of the rows of every matrix, packed as a matrix 
 on the team's node. Most machines have one node, and so one band: the whole matrix.
 """
 
+import threading
 from collections.abc import Collection, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import CancelledError, ThreadPoolExecutor
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -56,7 +57,10 @@ class Resident:
         dense = {matrix: self._cut(matrix) for matrix in weights.dense()}
         experts = [self._cut_experts(layer.experts) for layer in weights.layers]
         present = [cuts for layer, cuts in enumerate(experts) if layer not in absent]
-        self._reserve([*dense.values(), *present])
+        self._items = list(map(list, zip(*dense.values(), *present, strict=True)))
+        self._slabs: dict[Packable, np.ndarray] = {}
+        for items in self._items:
+            self._reserve(items)
         self._embedding = dense[weights.embedding]
 
         self.dense = {
@@ -74,11 +78,26 @@ class Resident:
                 self.addresses[team, cut.layer, : len(offsets)] = self._address(cut) + offsets
 
     def load(self, progress: Progress) -> None:
-        if len(self.teams) > 1:
-            with ThreadPoolExecutor(len(self.teams)) as pool:
-                list(pool.map(_claim, self._memories, self.teams))
-        threads = sum(team.threads for team in self.teams)
-        pack(self._slabs.items(), threads, progress)
+        """Each team fills its own memory, since a page goes to the node of the thread that writes it."""
+        leaving = threading.Event()
+
+        def fill(team: Team, items: list[Packable], progress: Progress) -> None:
+            with system.on_cores(team.cpus):
+                pack([(item, self._slabs[item]) for item in items], team.threads, progress)
+
+        def unless_leaving(task: str, done: int, total: int) -> None:
+            if leaving.is_set():
+                raise CancelledError
+
+        first, *others = zip(self.teams, self._items, strict=True)
+        with ThreadPoolExecutor(len(self.teams)) as pool:
+            try:
+                fills = [pool.submit(fill, *other, unless_leaving) for other in others]
+                fill(*first, progress)
+                for each in fills:
+                    each.result()
+            finally:
+                leaving.set()
 
     def embed(self, tokens: np.ndarray, out: np.ndarray) -> None:
         """Write each token's row of the embedding."""
@@ -96,21 +115,13 @@ class Resident:
         cuts = [map(Expert, self._cut(each.gate_up), self._cut(each.down)) for each in experts.each]
         return [Experts(experts.layer, own) for own in zip(*cuts, strict=True)]
 
-    def _reserve(self, items: Sequence[Sequence[Packable]]) -> None:
-        """One allocation for each team, so that huge pages are not wasted at the end of each matrix."""
-        ends = np.cumsum([[cut.nbytes for cut in cuts] for cuts in items], 0)
-        self._memories = [system.allocate(size) for size in ends[-1].tolist()]
-        self._slabs = {
-            cut: memory[end - cut.nbytes : end]
-            for cuts, own_ends in zip(items, ends.tolist(), strict=True)
-            for cut, memory, end in zip(cuts, self._memories, own_ends, strict=True)
-        }
+    def _reserve(self, items: list[Packable]) -> None:
+        """One allocation for all, so that huge pages are not wasted at the end of each."""
+        ends = np.cumsum([item.nbytes for item in items])
+        memory = system.allocate(int(ends[-1]))
+        if len(self.teams) > 1:
+            system.keep_on_first_node(memory)
+        self._slabs.update(zip(items, np.split(memory, ends[:-1]), strict=True))
 
     def _address(self, item: Packable) -> np.ndarray:
         return np.array([self._slabs[item].ctypes.data], np.int64)
-
-
-def _claim(memory: np.ndarray, team: Team) -> None:
-    """A page goes to the node of the thread that first writes to it."""
-    with system.on_cores(team.cpus), ThreadPoolExecutor(team.threads) as pool:
-        list(pool.map(lambda pages: pages.fill(0), np.array_split(memory[::4096], team.threads)))
