@@ -44,12 +44,13 @@ def start(name_or_path: str | PathLike[str], options: Options, progress: Progres
     return Runtime(checkpoint, weights, plan, Engine(backend, options.speculate))
 
 
-def plan_for(name_or_path: str | PathLike[str], options: Options) -> Plan:
+def plan_for(name_or_path: str | PathLike[str], options: Options) -> tuple[Weights, Plan]:
     """What `start` would choose, on a machine with the `ram` and `gpu_memory` given. It loads no weights."""
-    return plan_model(shapes_of(name_or_path, options), assume_hardware(options), options)
+    weights = _shapes_of(name_or_path, options)
+    return weights, plan_model(weights, assume_hardware(options), options)
 
 
-def shapes_of(name_or_path: str | PathLike[str], options: Options) -> Weights:
+def _shapes_of(name_or_path: str | PathLike[str], options: Options) -> Weights:
     """Enough of a model to plan for. Nothing is downloaded, and gpt-oss need not have been."""
     try:
         path = find_model(str(name_or_path), hf_file=options.hf_file, download=False)
@@ -61,15 +62,9 @@ def shapes_of(name_or_path: str | PathLike[str], options: Options) -> Weights:
 
 
 def open_model(
-    name_or_path: str | PathLike[str], options: Options, progress: Progress = silent, download: bool = True
+    name_or_path: str | PathLike[str], options: Options, progress: Progress = silent
 ) -> tuple[Checkpoint, Weights]:
-    path = find_model(
-        str(name_or_path),
-        hf_file=options.hf_file,
-        offline=options.offline,
-        download=download,
-        progress=progress,
-    )
+    path = find_model(str(name_or_path), hf_file=options.hf_file, offline=options.offline, progress=progress)
     checkpoint = open_checkpoint(path)
     return checkpoint, read_weights(checkpoint, options.quantize)
 

@@ -1,4 +1,4 @@
-"""Amounts of memory, as people type and read them."""
+"""Amounts of memory and of parameters, as people type and read them."""
 
 import re
 
@@ -17,6 +17,10 @@ def parse_size(size: int | str, name: str = "a size") -> int:
         number, unit = match.groups()
         return int(float(number) * 1024 ** (" kmgt".index((unit or " ").lower())))
     raise InputError(f"{name} must be an amount of memory such as 6GiB or 512MiB, not {size!r}")
+
+
+def format_parameters(count: int) -> str:
+    return f"{count / 1e9:.1f}B" if count >= 1e9 else f"{count / 1e6:.0f}M"
 
 
 def format_size(nbytes: float) -> str:

@@ -28,7 +28,7 @@ def small(template=TEMPLATE):
         name: 256 + i for i, name in enumerate([END, "<|start_of_role|>", "<|end_of_role|>", "<|tool_call|>"])
     }
     tokens = [bytes([byte]) for byte in range(256)] + [name.encode() for name in special]
-    return Chat(Vocabulary(tokens, special, list, frozenset([256]), template), "granite-moe", 260, 4096)
+    return Chat(Vocabulary(tokens, special, frozenset([256]), template), "granite-moe", 260, 4096)
 
 
 def test_text_stays_text_and_history_keeps_its_calls():

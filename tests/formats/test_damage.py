@@ -33,9 +33,7 @@ def read_everything(path):
                 part.form.code_bytes,
             )
     assert np.isfinite(weights.config.rope.frequencies()).all()
-    vocabulary = checkpoint.vocabulary()
-    if checkpoint.family == "granite-moe":
-        vocabulary.merges()
+    checkpoint.vocabulary()
 
 
 def fuzz(path, damage):

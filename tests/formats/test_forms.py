@@ -28,8 +28,6 @@ def test_the_vocabulary_is_openais(model, request):
     assert found.tokens == [*vocabulary.ranks(), *map(str.encode, vocabulary.SPECIAL)]
     assert found.special == vocabulary.SPECIAL
     assert found.stop_tokens == {199999, 200002, 200012}
-    merges = found.merges()
-    assert len(merges) == 446189 and all(a + b in vocabulary.ranks() for a, b in merges[::100])
 
 
 def fused_toy():

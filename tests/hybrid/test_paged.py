@@ -58,8 +58,8 @@ def test_a_limit_on_ram_pages_the_experts_and_says_so(tiny_gguf):
     settings = {"device": "cpu", "threads": 1, "ctx_size": 256, "ubatch_size": 128, "parallel": 4}
     with halfbyte.load(tiny_gguf, **settings) as model:
         expected = model.logits(TOKENS[:40])
-    tight = plan_for(tiny_gguf, Options(**settings)).ram_bytes
-    while not plan_for(tiny_gguf, Options(ram=tight, **settings)).split:
+    tight = plan_for(tiny_gguf, Options(**settings))[1].ram_bytes
+    while not plan_for(tiny_gguf, Options(ram=tight, **settings))[1].split:
         tight -= 1 << 20
     with halfbyte.load(tiny_gguf, ram=tight, **settings) as model:
         np.testing.assert_array_equal(model.logits(TOKENS[:40]), expected)

@@ -46,7 +46,7 @@ def test_models_load_on_demand_and_the_least_recently_used_goes(folder, toy_gguf
 
 
 def test_memory_is_a_limit_too_and_a_model_in_use_stays(folder, toy_gguf):
-    ram = plan_for(toy_gguf, Options(device="cpu", threads=1)).ram_bytes * 3 // 2
+    ram = plan_for(toy_gguf, Options(device="cpu", threads=1))[1].ram_bytes * 3 // 2
     with serving("--models-dir", folder, "--ram", ram, "--heartbeat", "0.05") as server:
         with server.http.stream("POST", "/v1/chat/completions", json=ENDLESS | {"model": "a"}) as first:
             wait_until(lambda: loaded(server) == ["a"])

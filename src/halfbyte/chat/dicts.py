@@ -93,10 +93,8 @@ class MessageForm(Form):
         if self.role != "assistant":
             role = "system" if self.role == "developer" else self.role
             return Message(role, self.content, call_id=self.tool_call_id, name=self.tool_name or self.name)
-        content, details = (
-            self.content,
-            "".join(str(each.get("text") or "") for each in self.reasoning_details),
-        )
+        content = self.content
+        details = "".join(str(each.get("text") or "") for each in self.reasoning_details)
         reasoning = self.reasoning_content or self.reasoning or self.thinking or details
         if tagged := re.match(r"\s*<think>(.*?)</think>\s*", content, re.DOTALL):
             reasoning, content = reasoning or tagged[1].strip(), content[tagged.end() :]

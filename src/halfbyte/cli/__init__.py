@@ -57,9 +57,8 @@ def main() -> None:
     serving = sys.argv[1:2] in (["serve"], ["start"])
     if not serving and signal.getsignal(signal.SIGINT) is signal.default_int_handler:
         signal.signal(signal.SIGINT, signal.SIG_DFL)
-    if isinstance(
-        sys.stdout, io.TextIOWrapper
-    ):  # Windows gives a pipe a code page that lacks most of Unicode
+    # Windows gives a pipe a code page that lacks most of Unicode.
+    if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8")
     try:
         sys.exit(group.main(prog_name="halfbyte", standalone_mode=False))

@@ -190,10 +190,8 @@ def model(required: bool = True, argument: bool = True) -> Callable[[Callback], 
     def fold(given: dict[str, str], others: dict[str, Any]) -> dict[str, Any]:
         if "hf_token" in given:
             os.environ["HF_TOKEN"] = given.pop("hf_token")
-        if "hf_repo" in given:
-            given["hf_repo"] = "hf.co/" + given["hf_repo"].removeprefix(
-                "hf.co/"
-            )  # never a folder of that name
+        if "hf_repo" in given:  # never a folder of that name
+            given["hf_repo"] = "hf.co/" + given["hf_repo"].removeprefix("hf.co/")
         source = click.get_current_context().get_parameter_source
         typed = [value for name, value in given.items() if source(name) is ParameterSource.COMMANDLINE]
         names = [name for name in (others.get("model"), *typed) if name is not None] or list(given.values())

@@ -42,7 +42,7 @@ _TABLE = {
     --cpu-range-batch --cpu-strict --cpu-strict-batch --prio --prio-batch --poll --poll-batch --numa
     -lm --load-mode -lzm --lazy-mode -mmp --keep -dt --defrag-thold -cram --cache-ram --cache-reuse
     -ctxcp --ctx-checkpoints --swa-checkpoints -cms --checkpoint-min-step -sps --slot-prompt-similarity
-    --slot-save-path -to --timeout --sse-ping-interval --tags -lv --verbosity --log-verbosity
+    --slot-save-path -to --timeout --tags -lv --verbosity --log-verbosity
     --log-colors -nopo --dry-base --dry-allowed-length --dry-penalty-last-n --dry-sequence-breaker
     --xtc-threshold --mirostat-lr --mirostat-ent --dynatemp-exp --adaptive-decay
     -md --model-draft --spec-draft-model -hfd -hfrd --hf-repo-draft --spec-draft-hf -ngld

@@ -28,17 +28,15 @@ def command(model: str, options: Options, output: str) -> None:
     --gpu-memory and --ram describe a machine other than this one.
     """
     from halfbyte.placement.estimate import card_hit_rate, decode_speed
-    from halfbyte.placement.hardware import assume_hardware
     from halfbyte.placement.ranks import RanksPlan
-    from halfbyte.ranks import plan_model
-    from halfbyte.runtime import shapes_of
+    from halfbyte.runtime import plan_for
 
-    weights = shapes_of(model, options)
-    plan = plan_model(weights, assume_hardware(options), options)
-    speeds, sources = _bandwidths(plan)
-    speed, hits = decode_speed(weights, plan, speeds), card_hit_rate(weights, plan)
+    weights, plan = plan_for(model, options)
+    (speeds, sources), hits = _bandwidths(plan), card_hit_rate(weights, plan)
     if isinstance(plan, RanksPlan):
         speed = plan.decode_speed(weights, speeds)
+    else:
+        speed = decode_speed(weights, plan, speeds)
     if output == "json":
         bandwidths = {
             name: {"bytes_per_second": getattr(speeds, name), "source": sources[name]} for name in sources

@@ -4,7 +4,7 @@ import click
 
 from halfbyte.cli import flags
 from halfbyte.cli.terminal import print_table, printable
-from halfbyte.sizes import format_size
+from halfbyte.sizes import format_parameters, format_size
 
 
 @flags.command
@@ -20,6 +20,7 @@ def command(model: str, hf_file: str | None, only: str | None, verbose: bool) ->
     """Describe MODEL, reading only its headers."""
     from halfbyte.engine.job import Sampling
     from halfbyte.formats.checkpoint import open_checkpoint
+    from halfbyte.formats.families import capabilities
     from halfbyte.formats.find import find_model
     from halfbyte.model.reading import read_weights
 
@@ -39,11 +40,10 @@ def command(model: str, hf_file: str | None, only: str | None, verbose: bool) ->
         click.echo(printable(texts.get(only, "")))
         return
 
-    count = checkpoint.parameters
     sections = {
         "Model": [
             ["architecture", config.family],
-            ["parameters", f"{count / 1e9:.1f}B" if count >= 1e9 else f"{count / 1e6:.0f}M"],
+            ["parameters", format_parameters(checkpoint.parameters)],
             ["context length", str(config.context_length)],
             ["embedding length", str(config.width)],
             ["quantization", checkpoint.quantization],
@@ -52,7 +52,7 @@ def command(model: str, hf_file: str | None, only: str | None, verbose: bool) ->
             ["size", format_size(checkpoint.nbytes)],
             ["path", str(checkpoint.path)],
         ],
-        "Capabilities": [["completion"], ["tools"], *[["thinking"]] * (config.family == "gpt-oss")],
+        "Capabilities": [[name] for name in capabilities(config.family)],
         "Parameters": [[name, value] for name, value in defaults.items()],
         "License": [[licence]] * bool(licence),
     }

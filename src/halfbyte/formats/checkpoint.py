@@ -48,6 +48,11 @@ class Checkpoint:
         return sum(file.size for file in {tensor.file for tensor in self.tensors.values()})
 
     @property
+    def modified(self) -> float:
+        """In seconds since the epoch."""
+        return max(path.stat().st_mtime for path in self.paths)
+
+    @property
     def parameters(self) -> int:
         return sum(math.prod(tensor.shape) for tensor in self.tensors.values())
 

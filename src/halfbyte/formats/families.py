@@ -15,6 +15,11 @@ _ARCHITECTURES: dict[str, Family] = {
 }
 
 
+def capabilities(family: str) -> list[str]:
+    """In Ollama's words."""
+    return ["completion", "tools", *(["thinking"] if family == "gpt-oss" else [])]
+
+
 def family_of(architecture: object, source: Path | str) -> Family:
     if isinstance(architecture, str) and architecture in _ARCHITECTURES:
         return _ARCHITECTURES[architecture]

@@ -25,9 +25,6 @@ class LocalModel:
     store: str  # whose copy it is
     nbytes: int
     modified: float  # seconds since the epoch
-    family: str
-    format: str
-    parameters: int
     quantization: str
 
 
@@ -99,17 +96,8 @@ def _describe(copy: Copy, checkpoint: Checkpoint, found: list[Copy]) -> LocalMod
         if copy.origin == repository and copy == _best_copy(Reference.parse(short), found):
             name = short
     ours = copy.store == "Hugging Face" and copy.file in Repository(copy.origin).pulled()
-    return LocalModel(
-        name,
-        copy.path,
-        "halfbyte" if ours else copy.store,
-        checkpoint.nbytes,
-        max(path.stat().st_mtime for path in checkpoint.paths),
-        checkpoint.family,
-        checkpoint.format,
-        checkpoint.parameters,
-        checkpoint.quantization,
-    )
+    store = "halfbyte" if ours else copy.store
+    return LocalModel(name, copy.path, store, checkpoint.nbytes, checkpoint.modified, checkpoint.quantization)
 
 
 def _best_copy(reference: Reference, found: list[Copy]) -> Copy | None:

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -42,18 +42,12 @@ def _unspell(lines: str, count: int, source: Path) -> list[bytes]:
     return [data[start + 1 : end] for start, end in zip([-1, *ends], ends, strict=False)]
 
 
-def _merges(lines: str, count: int, source: Path) -> list[tuple[bytes, bytes]]:
-    halves = _unspell(lines, 2 * count, source)  # the space within each line splits it too
-    return list(zip(halves[::2], halves[1::2], strict=True))
-
-
 def _vocabulary(
     source: Path,
     family: Family,
     spellings: str,
     count: int,
     special: dict[str, int],
-    merges: Callable[[], list[tuple[bytes, bytes]]],
     ends: Iterable[Any],
     template: Any,
 ) -> Vocabulary:
@@ -65,13 +59,11 @@ def _vocabulary(
     stops = frozenset(end for end in ends if type(end) is int and 0 <= end < count)
     if not stops:
         raise ModelError(f"{source} names no token that ends an answer")
-    return Vocabulary(tokens, special, merges, stops, template if isinstance(template, str) else None)
+    return Vocabulary(tokens, special, stops, template if isinstance(template, str) else None)
 
 
 def from_gguf(path: Path, family: Family, values: dict[str, Any]) -> Vocabulary:
-    strings, kinds, pairs = (
-        values.get(f"tokenizer.ggml.{key}") for key in ("tokens", "token_type", "merges")
-    )
+    strings, kinds = values.get("tokenizer.ggml.tokens"), values.get("tokenizer.ggml.token_type")
     if not isinstance(strings, Strings) or not isinstance(kinds, np.ndarray) or len(kinds) != strings.count:
         raise ModelError(f"{path} has no tokenizer, or a damaged one")
     spelled = strings.read()
@@ -82,19 +74,14 @@ def from_gguf(path: Path, family: Family, values: dict[str, Any]) -> Vocabulary:
         special[spelled[token].decode(errors="replace")] = token
         spelled[token] = b""  # written as plain text, not in GPT-2's spelling
 
-    def merges() -> list[tuple[bytes, bytes]]:
-        if not isinstance(pairs, Strings):
-            raise ModelError(f"{path} has a tokenizer with no merges")
-        return _merges(b"\n".join(pairs.read()).decode(errors="replace"), pairs.count, path)
-
     ends = [values.get(f"tokenizer.ggml.{key}_token_id") for key in ("eos", "eot")]
     lines = b"\n".join(spelled).decode(errors="replace")
     template = values.get("tokenizer.chat_template")
-    return _vocabulary(path, family, lines, len(spelled), special, merges, ends, template)
+    return _vocabulary(path, family, lines, len(spelled), special, ends, template)
 
 
 def _member(file: File, text: str, key: str, opening: str) -> Any:
-    """One member of tokenizer.json, parsed alone: most of the file is merges, which gpt-oss never needs."""
+    """One member of tokenizer.json, parsed alone: most of the file is merges, which nothing here needs."""
     found = re.search(rf'"{key}"\s*:\s*(?={re.escape(opening)})', text)
     if not found:
         raise file.corrupt(f"it has no {key!r} of a BPE tokenizer")
@@ -129,14 +116,6 @@ def from_folder(folder: Path, family: Family, config: dict[str, Any]) -> Vocabul
     spelled = np.full(ids.max() + 1, "", object)
     spelled[ids] = [*ordinary, *[""] * len(special)]
 
-    def merges() -> list[tuple[bytes, bytes]]:
-        pairs = _member(file, file.text(), "merges", "[")
-        try:
-            lines = "\n".join(pair if isinstance(pair, str) else " ".join(pair) for pair in pairs)
-        except TypeError:
-            raise file.corrupt("its merges are not pairs of tokens") from None
-        return _merges(lines, len(pairs), file.path)
-
     generation = folder / "generation_config.json"
     named = [
         settings.get("eos_token_id")
@@ -144,4 +123,4 @@ def from_folder(folder: Path, family: Family, config: dict[str, Any]) -> Vocabul
     ]
     ends = [end for value in named for end in (value if isinstance(value, list) else [value])]
     lines = "\n".join(spelled.tolist())
-    return _vocabulary(file.path, family, lines, len(spelled), special, merges, ends, _chat_template(folder))
+    return _vocabulary(file.path, family, lines, len(spelled), special, ends, _chat_template(folder))

@@ -1,6 +1,5 @@
 """What a model's files say about its tokens."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 
 
@@ -8,6 +7,5 @@ from dataclasses import dataclass
 class Vocabulary:
     tokens: list[bytes]  # by id; may be shorter than the model's logits
     special: dict[str, int]  # control tokens by their spelling
-    merges: Callable[[], list[tuple[bytes, bytes]]]  # read on demand: gpt-oss's ranks need none
     stop_tokens: frozenset[int]
     chat_template: str | None

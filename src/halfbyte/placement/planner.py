@@ -114,10 +114,8 @@ class Planner:
         capacity, lent = plan.capacity, 0
         if self.card and cache is None and plan.fits:
             slots = min(LEAST_RING + (self.gpu_budget - plan.gpu_bytes) // slab, experts)
-            split, lent = (
-                replace(split, cache_slots=slots, borrows=True),
-                len(list(loans(self.config, capacity.tokens, slab))),
-            )
+            split = replace(split, cache_slots=slots, borrows=True)
+            lent = len(list(loans(self.config, capacity.tokens, slab)))
         if split.ram_slots:
             more = max(0, self.ram_to_grow - plan.ram_bytes) // slab
             split = replace(split, ram_slots=min(split.ram_slots + more, experts))
@@ -192,10 +190,8 @@ class Planner:
     def _cache_advice(self, plan: Plan, cached: Plan) -> Iterator[str]:
         if cached.fits and cached.split:
             size = cached.split.cache_slots * slab_bytes(self.weights, cached.split.layers)
-            cached, speeds = (
-                replace(cached, cached_experts=cached.split.cache_slots),
-                typical_bandwidths(self.card),
-            )
+            cached = replace(cached, cached_experts=cached.split.cache_slots)
+            speeds = typical_bandwidths(self.card)
             gain = decode_speed(self.weights, cached, speeds) / decode_speed(self.weights, plan, speeds)
             yield (
                 f"No experts are cached. --expert-cache {max(1, size // MIB)}MiB would fit, with a "

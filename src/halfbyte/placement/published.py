@@ -21,8 +21,20 @@ class _Absent(Tensor):
 
 def published_config(layers: int, experts: int) -> Config:
     return Config(
-        *("gpt-oss", WIDTH, 64, 8, experts, 4, WIDTH, VOCAB_SIZE, 131072),
-        *((True, False) * (layers // 2), 128, Rope(150000.0, 32.0), 1e-5, 0.125),
+        family="gpt-oss",
+        width=WIDTH,
+        heads=64,
+        kv_heads=8,
+        experts=experts,
+        experts_used=4,
+        expert_width=WIDTH,
+        vocab_size=VOCAB_SIZE,
+        context_length=131072,
+        sliding=(True, False) * (layers // 2),
+        window=128,
+        rope=Rope(theta=150000.0, factor=32.0),
+        norm_eps=1e-5,
+        score_scale=0.125,
         swiglu_alpha=1.702,
         swiglu_limit=7.0,
         up_offset=1.0,

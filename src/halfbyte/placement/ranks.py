@@ -120,14 +120,12 @@ def plan_ranks(weights: Weights, rooms: Sequence[Room], options: Options) -> Ran
         notes.append("Ranks that share a card are slower than one rank on it")
     others = [Part(f"rank {rank}", "ram", plan.ram_bytes) for rank, plan in enumerate(local) if rank]
     return RanksPlan(
-        *(
-            first.card,
-            capacity,
-            first.threads,
-            first.threads_reason,
-            (*first.parts, *others),
-            first.gpu_budget,
-        ),
+        card=first.card,
+        capacity=capacity,
+        threads=first.threads,
+        threads_reason=first.threads_reason,
+        parts=(*first.parts, *others),
+        gpu_budget=first.gpu_budget,
         ram_budget=sum(plan.ram_budget for plan in local),
         notes=tuple(notes),
         division=division,

@@ -33,9 +33,8 @@ class Entry:
     @staticmethod
     def read(path: Path) -> "Entry":
         found = open_checkpoint(path)
-        modified = max(file.stat().st_mtime for file in found.paths)
         facts = found.family, found.format, found.quantization, found.nbytes, found.parameters
-        return Entry(found.name, found.path.absolute(), *facts, modified, found.metadata)
+        return Entry(found.name, found.path.absolute(), *facts, found.modified, found.metadata)
 
     @property
     def context_length(self) -> int:
@@ -78,7 +77,7 @@ class Catalog:
     def can_pull(self) -> bool:
         return not self._given and not self._settings.models_dir
 
-    async def list(self) -> list[Entry]:
+    async def entries(self) -> list[Entry]:
         """Looks again each time, so a model that has just arrived is found."""
         if not self.is_single:
             self._entries = await asyncio.to_thread(self._scan)
@@ -95,7 +94,7 @@ class Catalog:
     async def find(self, name: str) -> Entry:
         entry = self.known(name)
         if entry is None or not entry.path.exists():
-            await self.list()
+            await self.entries()
             entry = self.known(name)
         if entry:
             return entry
@@ -108,13 +107,13 @@ class Catalog:
             raise Refusal(400, f"the request must name a model. This server has: {names}")
         raise Refusal(404, f"model {name[:200]!r} not found. This server has: {names}")
 
-    def _scan(self) -> "Entries":
+    def _scan(self) -> list[Entry]:
         entries = {entry.name: entry for entry in self._given}
         for name, path in self._in_folder() if self._settings.models_dir else _on_this_computer():
             if entry := self._entry(path):
                 name = name or entry.name
                 entries.setdefault(name, replace(entry, name=name))
-        return [*entries.values()]
+        return list(entries.values())
 
     def _in_folder(self) -> Iterator[tuple[str, Path]]:
         folder = self._settings.models_dir
@@ -136,9 +135,6 @@ class Catalog:
                 self._read[version] = None
                 log.warning("Not offered: %s", error)
         return self._read[version]
-
-
-Entries = list[Entry]
 
 
 def _on_this_computer() -> Iterator[tuple[str, Path]]:

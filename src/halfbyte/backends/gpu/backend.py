@@ -97,7 +97,7 @@ class GpuBackend:
         forward(ops, self.weights)
 
     def sample(self, draws: Sequence[Draw]) -> Callable[[], list[Sampled]]:
-        return self.sampler.sample(draws) if draws else list
+        return self.sampler.sample(draws) if draws else lambda: []
 
     def logits(self) -> np.ndarray:
         shape = self._outputs, self.config.vocab_size

@@ -52,9 +52,8 @@ class Stream:
             absent[group.experts] = 0
         experts = np.argsort(absent, kind="stable")[np.count_nonzero(absent == 0) :]
         tokens, rates = absent[experts], self.rates
-        leaning = replace(
-            rates, link=rates.link * self._lean, both=np.inf
-        )  # `learn` covers their sharing RAM
+        # `learn` covers their sharing RAM.
+        leaning = replace(rates, link=rates.link * self._lean, both=np.inf)
         best, most = int(leaning.seconds(tokens).argmin()), np.count_nonzero(tokens.cumsum() <= cpu_picks)
         share, self._balanced = min(best, most), best <= most
         groups = self._ahead + self._group(experts[share:][::-1])

@@ -81,7 +81,7 @@ class GpuRank(GpuBackend):
         if not self._share.staged:
             self._collect([draw.row for draw in draws])
             draws = [replace(draw, row=index) for index, draw in enumerate(draws)]
-        wait = list if self._link.rank else self._whole.sample(draws)
+        wait = (lambda: []) if self._link.rank else self._whole.sample(draws)
         # The next step can start from these tokens before the host has seen them.
         picked = self._link.gather(self._whole.work.picked[: len(draws)])[0]
         self.sampler.work.picked[: len(draws)] = picked

@@ -82,7 +82,7 @@ def _codex_json(service: Service, entry: Entry) -> dict[str, Any]:
 
 async def list_models(http: Http) -> Response:
     service = service_of(http)
-    entries = await service.catalog.list()
+    entries = await service.catalog.entries()
     data = [_model_json(service, entry) for entry in entries]
     codex = [_codex_json(service, entry) for entry in entries]
     return json_response({"object": "list", "data": data, "has_more": False, "models": codex})

@@ -12,6 +12,7 @@ from starlette.routing import Route
 
 from halfbyte.chat.dicts import Form
 from halfbyte.formats import find
+from halfbyte.formats.families import capabilities
 from halfbyte.formats.names import SHORT_NAMES
 from halfbyte.server.catalog import Entry, short_name
 from halfbyte.server.dialects.common import body_of, service_of
@@ -20,6 +21,7 @@ from halfbyte.server.pool import Slot
 from halfbyte.server.refusal import Refusal
 from halfbyte.server.reply import Answer, Writer, json_response, to_json
 from halfbyte.server.service import Service
+from halfbyte.sizes import format_parameters
 
 # The version of Ollama's API that this stands in for. Codex refuses a server below 0.13.4.
 _VERSION = "0.17.0"
@@ -38,20 +40,19 @@ class _Form(Form):
 
 def _model_json(entry: Entry) -> dict[str, Any]:
     family = {"gpt-oss": "gptoss", "granite-moe": "granitemoe"}[entry.family]
-    count = entry.parameters
     return {
         "name": entry.name,
         "model": entry.name,
         "modified_at": timestamp(entry.modified),
         "size": entry.nbytes,
         "digest": entry.digest,
-        "capabilities": ["completion", "tools", *(["thinking"] if entry.family == "gpt-oss" else [])],
+        "capabilities": capabilities(entry.family),
         "details": {
             "parent_model": "",
             "format": entry.format,
             "family": family,
             "families": [family],
-            "parameter_size": f"{count / 1e9:.1f}B" if count >= 1e9 else f"{count / 1e6:.0f}M",
+            "parameter_size": format_parameters(entry.parameters),
             "quantization_level": entry.quantization,
         },
     }
@@ -72,7 +73,7 @@ async def version(http: Http) -> Response:
 
 
 async def tags(http: Http) -> Response:
-    return json_response({"models": list(map(_model_json, await service_of(http).catalog.list()))})
+    return json_response({"models": list(map(_model_json, await service_of(http).catalog.entries()))})
 
 
 async def running(http: Http) -> Response:
@@ -153,7 +154,7 @@ async def pull(http: Http) -> Response:
     """Only a short name can be pulled, so no request chooses what is downloaded, or from where."""
     form, service = _Form.read(await body_of(http)), service_of(http)
     catalog, name = service.catalog, short_name(form.model)
-    await catalog.list()
+    await catalog.entries()
     entry = catalog.known(form.model) or (catalog.default if name and catalog.is_single else None)
     if not entry and not name:
         raise Refusal(400, f"the server pulls only {', '.join(SHORT_NAMES)}; for others, run `halfbyte pull`")

@@ -97,11 +97,8 @@ def attention_kernel(key_form: int, value_form: int) -> Callable[..., None]:
         task, group = tasks + 4 * TASK_WORDS * index, heads // kv_heads
         queries = get_int(task, COUNT) * group
         quads = (queries + 3) // 4
-        records, scores, line = (
-            scratch(RECORDS_BYTES),
-            across(scratch(SCORES_BYTES), 4 * PAGE, 4),
-            down(0, 64, 4),
-        )
+        records, line = scratch(RECORDS_BYTES), down(0, 64, 4)
+        scores = across(scratch(SCORES_BYTES), 4 * PAGE, 4)
         for i in range(4 * quads):
             token, head = divmod(min(i, queries - 1), group)  # the last query also fills its quad
             row = (get_int(task, TOKEN) + token) * (heads + 2 * kv_heads) + kv_head * group + head
@@ -115,10 +112,8 @@ def attention_kernel(key_form: int, value_form: int) -> Callable[..., None]:
             for quad in range(quads):
                 record = across(records + 4 * quad * RECORD, RECORD, 4)
                 for part in range(0, PAGE, 16 * VECTORS):
-                    row, out = (
-                        down(keys + part * key_item, 16 * key_item, VECTORS),
-                        down(4 * part, 64, VECTORS),
-                    )
+                    row = down(keys + part * key_item, 16 * key_item, VECTORS)
+                    out = down(4 * part, 64, VECTORS)
                     sums = zeros(row, record)
                     for i in range(HEAD_DIM):
                         prefetch(down(ahead, pace, 2))
@@ -146,10 +141,8 @@ def attention_kernel(key_form: int, value_form: int) -> Callable[..., None]:
         for i in range(queries):
             token, head = divmod(i, group)
             slot = get_int(first_partials, get_int(task, TOKEN) + token) + get_int(task, SPLIT)
-            partial, done = (
-                partials + (slot * heads + kv_head * group + head) * PARTIAL_BYTES,
-                records + i * RECORD,
-            )
+            partial = partials + (slot * heads + kv_head * group + head) * PARTIAL_BYTES
+            done = records + i * RECORD
             store(line + partial, load(line + (done + OUTPUT)))
             store(partial + PARTIAL_HIGHEST, get_float(done + HIGHEST))
             store(partial + PARTIAL_TOTAL, sum_lanes(load(done + TOTAL)))
