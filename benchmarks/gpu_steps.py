@@ -1,42 +1,26 @@
-"""Steps to time on a GPU back end, with no engine around it."""
+"""Timing and profiling steps on a GPU back end."""
 
 import time
 from collections import defaultdict
-from dataclasses import dataclass
 
-import numpy as np
 import torch
 
+from benchmarks import steps
 from halfbyte.backends.gpu.backend import GpuBackend
 from halfbyte.backends.interface import Draw
-from halfbyte.model.step import Capacity, Span, pages_for
+from halfbyte.model.step import Capacity
 
 CAPACITY = Capacity.sized(34816, 128, tokens=8192, sequences=32)
 
 
-@dataclass(frozen=True)
-class Case:
-    sequences: int = 1
-    tokens: int = 1  # new in each sequence
-    depth: int = 0
-
-    def __str__(self) -> str:
-        return f"{self.sequences} x {self.tokens} tokens at depth {self.depth}"
-
-    def spans(self, backend: GpuBackend, seed: int = 0) -> list[Span]:
-        count, random = pages_for(self.depth + self.tokens), np.random.default_rng(seed)
-        pages = np.arange(self.sequences * count, dtype=np.int32).reshape(self.sequences, count)
-        tables = np.stack([pages % max(pool, 1) for pool in backend.capacity.pages], 1)
-        tokens = random.integers(backend.config.vocab_size, size=(self.sequences, self.tokens)).tolist()
-        return [Span(row, self.depth, 1, table) for row, table in zip(tokens, tables, strict=True)]
-
+class Case(steps.Case):
     def run(self, backend: GpuBackend, repeats: int) -> float:
         """Seconds for each step, sampling included, queued one ahead as the engine does."""
-        steps = [self.spans(backend, seed) for seed in range(repeats)]
+        queue = [self.spans(backend, seed) for seed in range(repeats)]
         draws = [Draw(row, 1.0, 0, 1.0, 0.0, 0.5) for row in range(self.sequences)]
         backend.card.synchronize()
         start, wait = time.perf_counter(), backend.sample([])
-        for spans in steps:
+        for spans in queue:
             backend.forward(spans)
             wait()
             wait = backend.sample(draws)

@@ -1,15 +1,13 @@
 """Speed, hit rate and memory with the experts in RAM, for several sizes of card. It needs a card.
 
     python -m benchmarks.hybrid 120b      # a stand-in made in memory; 20b is the other
-    python -m benchmarks.hybrid FILE.gguf --peer FOLDER    # beside the llama-bench in that folder
+    python -m benchmarks.hybrid FILE.gguf
 
 Sampling is at temperature 1, speculation is off, and the cache is warmed on other tokens.
 """
 
 import argparse
-import subprocess
 from functools import cache
-from pathlib import Path
 from unittest import mock
 
 import numpy as np
@@ -85,21 +83,9 @@ def report(running: Runtime, speeds: Bandwidths, ceiling: float) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("model")
-    parser.add_argument("--peer", type=Path)
     args = parser.parse_args()
     weights = standin(SHAPES[args.model]) if args.model in SHAPES else open_model(args.model, Options())[1]
     hardware = find_hardware(Options(device="gpu"))
-    if args.peer:
-        best = f"-ncmoe 99 -lm none -b 4096 -ub 4096 -fa on -t {hardware.threads} -n 64 -r 2"
-        command = [
-            args.peer / "llama-bench",
-            "-m",
-            args.model,
-            "-p",
-            ",".join(map(str, PROMPTS)),
-            *best.split(),
-        ]
-        subprocess.run(command, check=True)
     ceiling = read_bandwidth(hardware.threads)
     speeds = Bandwidths(ram_bandwidth(hardware.threads), *card_bandwidths(), disk=0)
     torch.cuda.empty_cache()

@@ -1,6 +1,6 @@
 """The expert cache's policy against LRU and the optimum, on Granite's routing as it changes topic.
 
-    python benchmarks/hybrid_policy.py trace.npz
+    python -m benchmarks.hybrid_policy trace.npz
 
 If the trace does not exist, Granite writes the answers below and its picks are recorded. It picks 8
 experts of 32. Its best 4 are as sparse as gpt-oss-20b's picks, and its best one as the 120b's.

@@ -1,7 +1,7 @@
 """Ranks on the CPU against one rank, each with the same number of threads.
 
-    python benchmarks/parallel_cpu.py 20b.gguf
-    python benchmarks/parallel_cpu.py 20b.gguf --ranks 4 --threads 8 --setups one tensor
+    python -m benchmarks.parallel_cpu 20b.gguf
+    python -m benchmarks.parallel_cpu 20b.gguf --ranks 4 --threads 8 --setups one tensor
 
 Each setup runs in a process of its own, through the engine, with sampling and without speculation.
 """

@@ -1,6 +1,6 @@
-"""Turn the results of `benchmarks.cpu` into a Markdown table and a plot. Needs matplotlib.
+"""Turn the results of `benchmarks.matrix` into a Markdown table and a plot. Needs matplotlib.
 
-python -m benchmarks.cpu_report cpu.json docs/performance.svg
+python -m benchmarks.report matrix.json docs/performance.svg
 """
 
 import json
