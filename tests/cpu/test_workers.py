@@ -16,6 +16,14 @@ def tally(chunk, counts, earlier, earlier_total, total):
     fetch_add(total, 1)
 
 
+def outlast_the_rest(chunk, slow, done, others, stop):
+    """A slow chunk ends only when all the quick ones have."""
+    if not peek(slow + 8 * chunk):
+        fetch_add(done, 1)
+    while peek(slow + 8 * chunk) and peek(done) < others and not peek(stop):
+        pass
+
+
 def wait_for_stop(chunk, stop):
     while not peek(stop):
         pass
@@ -51,6 +59,22 @@ def test_each_chunk_runs_once_and_after_the_row_before(workers):
         counts[:] = totals[:] = 0
         assert workers.run(table.rows, long=turn % 2) == 0
         np.testing.assert_array_equal(counts, np.arange(40) < sizes[:, None])
+
+
+def test_a_stalled_thread_holds_up_no_chunk_but_its_own():
+    workers, table, rng = Workers([Team(3)]), Table(), np.random.default_rng(0)
+    slow, done = np.zeros(90, np.int64), np.zeros(1, np.int64)
+    table.add(outlast_the_rest, ONCE, slow, done, 88, workers.stop, times=90)
+    table.link()
+    watchdog = threading.Timer(60, workers.stop.fill, [1])
+    watchdog.start()
+    for _ in range(40):
+        slow[:], done[:] = rng.permutation(90) < 2, 0
+        if stopped := workers.run(table.rows):
+            break
+    watchdog.cancel()
+    workers.close()
+    assert not stopped and done[0] == 88
 
 
 def test_a_kernel_can_end_the_replay(workers):

@@ -1,9 +1,9 @@
 """Threads that replay a table, with no Python between its rows.
 
 A row's chunks are dealt out in equal runs, one to a thread, so that each streams through memory in
-order. A thread that runs out takes from the end of another's run: a slow core or a busy neighbour
-then holds up at most the chunks in its hands. Whoever finishes a row's last chunk opens the next.
-A team's threads are numbered together, and help one another before they help another team.
+order. A thread that runs out takes the later half of another's run, and others may take from that in
+turn: a slow core or a busy neighbour holds up only the chunk in its hands. Whoever finishes a row's
+last chunk opens the next. A team's threads are numbered together, and help one another first.
 """
 
 import threading
@@ -24,20 +24,20 @@ ROW, END, THREADS, YIELD, STOP, CLOSED, RUNNING, TURNS = range(0, 64, 8)
 UNFINISHED, RUNS, RUN_BYTES = 128, 256, 128
 ROW_BYTES = 8 * ROW_WORDS
 LOW = 0xFFFFFFFF  # a run is one word: its end << 32 | its next chunk
+TAKEN = 8  # after each thread's run comes the one that it took from another, which is never dealt
 
 SPINS_PER_YIELD = 256
 IDLE_SPINS = 60_000  # a millisecond or two: longer than Python takes between steps
 
 
 @inline
-def _call(row: int, first: int, end: int) -> None:
+def _call(row: int, chunk: int) -> None:
     at = row + 8 * ARGUMENTS
     # Every kernel gets all 13 words. C's calling conventions let it ignore those it does not declare.
     words = (get_long(at), get_long(at + 8), get_long(at + 16), get_long(at + 24), get_long(at + 32))
     more = (get_long(at + 40), get_long(at + 48), get_long(at + 56), get_long(at + 64), get_long(at + 72))
     rest = (get_long(at + 80), get_long(at + 88), get_long(at + 96))
-    for chunk in range(first, end):
-        invoke(get_long(row + 8 * KERNEL), (chunk,) + words + more + rest)  # noqa: RUF005
+    invoke(get_long(row + 8 * KERNEL), (chunk,) + words + more + rest)  # noqa: RUF005
 
 
 @inline
@@ -53,29 +53,31 @@ def _open(state: int, row: int) -> None:
                 first, end = chunks * thread // threads, chunks * (thread + 1) // threads
                 publish(state + RUNS + thread * RUN_BYTES, end << 32 | first)
             return
-        _call(row, 0, chunks)
+        if chunks:
+            _call(row, 0)
         row += ROW_BYTES
     publish(state + RUNNING, 0)
 
 
 @inline
-def _claim(state: int, me: int, steal: bool) -> tuple[int, int]:
-    """Take chunks. The row cannot change until they are reported done, so it is read afterwards."""
+def _claim(state: int, me: int, steal: bool) -> int:
+    """Take a chunk, or return -1. The row cannot change until it is reported done, so read that later."""
     threads = peek(state + THREADS)
     for turn in range(threads if steal else 1):
-        at = state + RUNS + get_int(peek(state + TURNS), me * threads + turn) * RUN_BYTES
-        run = peek(at)
-        while (run & LOW) < run >> 32:
-            first, end = run & LOW, run >> 32
-            if turn == 0:
-                if swap_if(at, run, run + 1):
-                    return first, first + 1
-            else:
-                taken = (end - first + 3) // 4
-                if swap_if(at, run, run - (taken << 32)):
-                    return end - taken, end
+        runs = state + RUNS + get_int(peek(state + TURNS), me * threads + turn) * RUN_BYTES
+        for at in (runs, runs + TAKEN):
             run = peek(at)
-    return 0, 0
+            while (run & LOW) < run >> 32:
+                first, end = run & LOW, run >> 32
+                middle = (first + end) // 2
+                if turn == 0:
+                    if swap_if(at, run, run + 1):
+                        return first
+                elif swap_if(at, run, middle << 32 | first):
+                    publish(state + RUNS + me * RUN_BYTES + TAKEN, end << 32 | middle + 1)
+                    return middle
+                run = peek(at)
+    return -1
 
 
 @native
@@ -86,11 +88,11 @@ def _work(state: int, me: int, first_row: int) -> None:
         _open(state, first_row)
     done = spins = idle = 0
     while True:
-        first, end = _claim(state, me, done == 0)
-        if first < end:
+        chunk = _claim(state, me, done == 0)
+        if chunk >= 0:
             if not peek(state + STOP):
-                _call(peek(state + ROW), first, end)
-            done, spins, idle = done + end - first, 0, 0
+                _call(peek(state + ROW), chunk)
+            done, spins, idle = done + 1, 0, 0
         elif done:
             if fetch_add(state + UNFINISHED, -done) == done:
                 _open(state, peek(state + ROW) + ROW_BYTES)
