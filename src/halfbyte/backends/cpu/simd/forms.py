@@ -89,8 +89,11 @@ def dot_word(b: Builder, form: int, totals: Value, weights: Value, inputs: Value
         return emit_fma(b, b.bitcast(weights, FLOATS), input_at(0), totals)
     if form == BF16 and PROCESSOR.has_bf16_dot:
         return bf16_dot(b, totals, weights, fill(b, INTS, read(b, inputs, I32)))
-    for index, bits in enumerate((weights, b.lshr(weights, fill(b, INTS, 16)))):
-        values = _bf16_floats(b, bits) if form == BF16 else PROCESSOR.from_f16(b, b.trunc(bits, HALVES))
+    if form == BF16:
+        pair = [_bf16_floats(b, bits) for bits in (weights, b.lshr(weights, fill(b, INTS, 16)))]
+    else:
+        pair = [PROCESSOR.from_f16(b, halves) for halves in PROCESSOR.split_words(b, weights)]
+    for index, values in enumerate(pair):
         totals = emit_fma(b, values, input_at(index), totals)
     return totals
 

@@ -74,6 +74,10 @@ class Processor:
     def has_bf16_dot(self) -> bool:
         return False
 
+    def split_words(self, b: Builder, words: Value) -> list[Value]:
+        """The low half of each, and the high one."""
+        return [b.trunc(bits, HALVES) for bits in (words, b.lshr(words, fill(b, INTS, 16)))]
+
     def from_f16(self, b: Builder, halves: Value) -> Value:
         # By hand: LLVM would call a library function that Numba does not link.
         bits = b.and_(b.shl(b.sext(halves, INTS), fill(b, INTS, 13)), fill(b, INTS, -0x70002000))
@@ -200,6 +204,11 @@ class Avx512Vnni(AvxVnni):
             return self._look_up_with(b, "llvm.x86.avx512.pshuf.b.512", codes)
         # This one reads six bits of each byte. With the table four times over, it needs no mask.
         return call(b, "llvm.x86.avx512.permvar.qi.512", BYTES, BYTES(self.fp4_table() * 4), codes)
+
+    def split_words(self, b: Builder, words: Value) -> list[Value]:
+        shorts = b.bitcast(words, SHORTS)  # one permutation does for both
+        both = shuffle(b, shorts, shorts, [*range(0, 2 * LANES, 2), *range(1, 2 * LANES, 2)])
+        return [shuffle(b, both, both, range(first, first + LANES)) for first in (0, LANES)]
 
     @property
     def has_bf16_dot(self) -> bool:
