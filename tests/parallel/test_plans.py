@@ -1,57 +1,24 @@
 """Plans for cards that are only described."""
 
-from dataclasses import replace
 from functools import cache
 
-import numpy as np
 import pytest
 
 from halfbyte import ranks
 from halfbyte.backends.parallel.shares import share_of
 from halfbyte.errors import DeviceError, InputError
-from halfbyte.formats.tensor import Form, Tensor
-from halfbyte.model.weights import Attention, Expert, Experts, Layer, Matrix, Normed, Weights
 from halfbyte.options import Options
 from halfbyte.placement.cards import Card
 from halfbyte.placement.hardware import Hardware
+from halfbyte.placement.published import published_weights
 from halfbyte.placement.ranks import RanksPlan, plan_here
 from halfbyte.progress import silent
 from halfbyte.sizes import GIB
-from tests import reference
-
-
-class Hollow(Tensor):
-    def __init__(self, form, rows, columns):
-        self.form, self.rows, self.columns = form, rows, columns
-
-    def read(self, first, last):
-        raise AssertionError("planning reads no weights")
 
 
 @cache
 def large():
-    """The 120b's shapes."""
-    sizes = {"width": 2880, "heads": 64, "kv_heads": 8, "expert_width": 2880, "vocab_size": 201088}
-    config, vector = (
-        replace(reference.GPT_OSS, experts=128, sliding=(True, False) * 18, **sizes),
-        np.zeros(64),
-    )
-
-    def matrix(form, *rows, columns=2880):
-        return Matrix(form, tuple(Hollow(form, count, columns) for count in rows))
-
-    expert = Expert(matrix(Form.MXFP4, 2880, 2880), matrix(Form.MXFP4, 2880))
-    layers = tuple(
-        Layer(
-            Attention(
-                n, vector, matrix(Form.Q8, 4096, 512, 512), vector, matrix(Form.Q8, 2880, columns=4096)
-            ),
-            Normed(vector, matrix(Form.F32, 128)),
-            Experts(n, (expert,) * 128),
-        )
-        for n in range(36)
-    )
-    return Weights(config, matrix(Form.Q8, 201088), layers, Normed(vector, matrix(Form.Q8, 201088)))
+    return published_weights("gpt-oss:120b")
 
 
 def plan(*sizes, **options):

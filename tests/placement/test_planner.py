@@ -197,7 +197,9 @@ def test_a_model_that_is_not_downloaded_gets_the_plan_that_its_file_would(tmp_pa
     from tools import standin
 
     standin.write(tmp_path / "hollow.gguf", standin.SHAPES["120b"], hollow=True)
-    options = Options(gpu_memory="6GiB", ram="64GiB")
-    expected = plan_for(tmp_path / "hollow.gguf", options)[1]
     monkeypatch.setattr("halfbyte.formats.find.copies", list)
-    assert plan_for("gpt-oss:120b", options)[1] == expected
+    for options in (
+        Options(gpu_memory="6GiB", ram="64GiB"),
+        Options(gpu_memory="48GB", ram="64GiB", tensor_parallel=2),
+    ):
+        assert plan_for("gpt-oss:120b", options)[1] == plan_for(tmp_path / "hollow.gguf", options)[1]

@@ -45,14 +45,16 @@ def published_weights(name: str) -> Weights:
     """As in ggml-org's GGUF, with nothing behind them."""
     layers, experts = SIZES[name]
 
-    def matrix(form: Form, rows: int, columns: int = WIDTH) -> Matrix:
-        return Matrix(form, (_Absent(form, rows, columns),))
+    def matrix(form: Form, *rows: int, columns: int = WIDTH, alternate: bool = False) -> Matrix:
+        return Matrix(form, tuple(_Absent(form, count, columns) for count in rows), alternate=alternate)
 
     def layer(number: int) -> Layer:
-        attention = Attention(number, vector, matrix(Form.Q8, 5120), vector, matrix(Form.Q8, WIDTH, 4096))
+        qkv, out = matrix(Form.Q8, 4096, 512, 512), matrix(Form.Q8, WIDTH, columns=4096)
+        attention = Attention(number, vector, qkv, vector, out)
         router = Normed(vector, matrix(Form.F32, experts))
         return Layer(attention, router, Experts(number, (expert,) * experts))
 
-    vector, expert = np.zeros(0), Expert(matrix(Form.MXFP4, 2 * WIDTH), matrix(Form.MXFP4, WIDTH))
+    vector = np.zeros(0)
+    expert = Expert(matrix(Form.MXFP4, WIDTH, WIDTH, alternate=True), matrix(Form.MXFP4, WIDTH))
     embedding, head = matrix(Form.Q8, VOCAB_SIZE), Normed(vector, matrix(Form.Q8, VOCAB_SIZE))
     return Weights(published_config(layers, experts), embedding, tuple(map(layer, range(layers))), head)
