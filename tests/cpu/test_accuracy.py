@@ -36,11 +36,23 @@ def check(model, tokens, expected, bound):
         assert divergence <= bound
 
 
-def test_the_tiny_stand_in(tiny_gguf):
+def check_the_tiny_stand_in(path, device):
     tokens = np.random.default_rng(0).integers(0, 200_000, DEPTH + COMPARED).tolist()
-    expected = oracle.logits(oracle.gpt_oss(tiny_gguf), tokens, COMPARED)
-    with halfbyte.load(tiny_gguf, device="cpu", ctx_size=8192) as model:
+    expected = oracle.logits(oracle.gpt_oss(path), tokens, COMPARED)
+    with halfbyte.load(path, device=device, ctx_size=8192) as model:
         check(model, tokens, expected, 0.005)
+
+
+def check_granite(folder, device, quantize):
+    with halfbyte.load(folder, device=device, ctx_size=8192, quantize=quantize) as model:
+        tokens = model.tokenizer.encode(inspect.getsource(textwrap) + inspect.getsource(argparse))
+        tokens = tokens[: DEPTH + COMPARED]
+        expected = oracle.logits(oracle.granite(folder, quantize == "mxfp4"), tokens, COMPARED)
+        check(model, tokens, expected, 0.005 if quantize else 0.002)
+
+
+def test_the_tiny_stand_in(tiny_gguf):
+    check_the_tiny_stand_in(tiny_gguf, "cpu")
 
 
 def test_the_logits_method_from_the_first_position(tiny_gguf):
@@ -51,10 +63,6 @@ def test_the_logits_method_from_the_first_position(tiny_gguf):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("quantize", "bound"), [(None, 0.002), ("q8", 0.005), ("mxfp4", 0.005)])
-def test_granite(granite_folder, quantize, bound):
-    with halfbyte.load(granite_folder, device="cpu", ctx_size=8192, quantize=quantize) as model:
-        tokens = model.tokenizer.encode(inspect.getsource(textwrap) + inspect.getsource(argparse))
-        tokens = tokens[: DEPTH + COMPARED]
-        expected = oracle.logits(oracle.granite(granite_folder, quantize == "mxfp4"), tokens, COMPARED)
-        check(model, tokens, expected, bound)
+@pytest.mark.parametrize("quantize", [None, "q8", "mxfp4"])
+def test_granite(granite_folder, quantize):
+    check_granite(granite_folder, "cpu", quantize)

@@ -1,10 +1,5 @@
 """Whole models, as users run them."""
 
-import argparse
-import inspect
-import textwrap
-
-import numpy as np
 import pytest
 from click.testing import CliRunner
 
@@ -13,6 +8,7 @@ from halfbyte.backends.gpu.backend import GpuBackend
 from halfbyte.backends.gpu.card import Card
 from halfbyte.backends.gpu.kernels import vector
 from halfbyte.cli import check as check_command
+from tests.cpu.test_accuracy import check_granite, check_the_tiny_stand_in
 from tests.formats.helpers import write_speck
 from tests.gpu import rig
 
@@ -37,25 +33,14 @@ def test_the_toy_chats_under_a_grammar(toy_folder):
 
 @needs_card
 def test_the_tiny_stand_in_against_transformers(tiny_gguf):
-    from tests.cpu.test_accuracy import COMPARED, DEPTH, check, oracle
-
-    tokens = np.random.default_rng(0).integers(0, 200_000, DEPTH + COMPARED).tolist()
-    expected = oracle.logits(oracle.gpt_oss(tiny_gguf), tokens, COMPARED)
-    with halfbyte.load(tiny_gguf, device="gpu", ctx_size=8192) as model:
-        check(model, tokens, expected, 0.005)
+    check_the_tiny_stand_in(tiny_gguf, "gpu")
 
 
 @needs_card
 @pytest.mark.slow
-@pytest.mark.parametrize(("quantize", "bound"), [(None, 0.002), ("q8", 0.005), ("mxfp4", 0.005)])
-def test_granite_against_transformers(granite_folder, quantize, bound):
-    from tests.cpu.test_accuracy import COMPARED, DEPTH, check, oracle
-
-    with halfbyte.load(granite_folder, device="gpu", ctx_size=8192, quantize=quantize) as model:
-        tokens = model.tokenizer.encode(inspect.getsource(textwrap) + inspect.getsource(argparse))
-        tokens = tokens[: DEPTH + COMPARED]
-        expected = oracle.logits(oracle.granite(granite_folder, quantize == "mxfp4"), tokens, COMPARED)
-        check(model, tokens, expected, bound)
+@pytest.mark.parametrize("quantize", [None, "q8", "mxfp4"])
+def test_granite_against_transformers(granite_folder, quantize):
+    check_granite(granite_folder, "gpu", quantize)
 
 
 @pytest.mark.parametrize("broken", [False, True])
