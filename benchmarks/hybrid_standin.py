@@ -1,5 +1,6 @@
 """The stand-ins of `tools.standin` with no file: the same shapes, distributions and routing skew."""
 
+from dataclasses import replace
 from functools import cache
 
 import numpy as np
@@ -27,7 +28,8 @@ class Repeating(Tensor):
 
 def standin(shape: Shape, seed: int = 0) -> Weights:
     noise, width, gain, unit = Noise(seed), shape.width, shape.gain, shape.width**-0.5
-    config = published_config(shape.layers, shape.experts)
+    sizes = {"width": width, "expert_width": width, "heads": shape.heads, "kv_heads": shape.kv_heads}
+    config = replace(published_config(shape.layers, shape.experts), **sizes)
 
     @cache
     def pool(form: Form, std: float) -> Rows:
